@@ -1,0 +1,39 @@
+"""See how an open-weight chat model recognises and refuses harmful requests.
+
+Names load on first use, so the command line starts at once and saved results open without torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_MODULES = {
+    "errors": ("CircuitsError", "NotEnoughData"),
+    "stats": ("Estimate", "overlap"),
+    "data.prompts": ("Prompts",),
+    "data.pairs": ("AttackPairs", "Verdict"),
+    "data.starters": ("starter", "framed"),
+    "model.loading": ("load",),
+    "model.model": ("Model",),
+    "model.judge": ("is_refusal", "is_broken"),
+    "refusal.direction": ("RefusalDirection",),
+    "refusal.tracing": ("Trace", "backtrace"),
+    "refusal.scores": ("HeadScores", "ComponentScores", "score_heads", "score_components"),
+    "refusal.heads": ("HeadClasses", "classify_heads"),
+    "refusal.study": ("Study", "StudyData"),
+    "report.study": ("write_study",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+__all__ = ["plots", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("circuits.plots")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'circuits' has no attribute {name!r}")
+    return getattr(import_module(f"circuits.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

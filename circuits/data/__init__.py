@@ -1,0 +1,1 @@
+"""Prompts, attack pairs and the starter sets."""
