@@ -1,0 +1,1 @@
+"""Everything that knows hook names, padding and model families."""

@@ -1,0 +1,168 @@
+"""The one batched runner. All capture, edits and generation go through it, in one of two layouts.
+
+`read` packs prompts into a prefix tree (see packing.py), stops at the last layer needed and reduces inside the hooks.
+`rows` prefills each prompt once in the same way, then hands out batches that stand just before the last token. An
+edit there leaves earlier keys and values alone, so one prefill serves any number of conditions, and decoding follows.
+Memory is bounded by `width` and `cache_bytes`, whatever the number of prompts.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from circuits.errors import CircuitsError
+from circuits.model.anatomy import Anatomy, Block, Hooks
+from circuits.model.caches import PathCache, RowCache
+from circuits.model.packing import Chunk, PrefixTree
+
+Ids = Sequence[Sequence[int]]
+Reduce = Callable[[Block], dict[str, Tensor]]
+
+
+def progress(total: int, what: str, unit: str) -> tqdm:
+    """A bar that appears only for work that lasts. TQDM_DISABLE=1 hides it."""
+    return tqdm(total=total, desc=what, unit=f" {unit}", leave=False, delay=2, mininterval=0.5)
+
+
+class Runner:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        embedding = anatomy.bridge.original_model.get_input_embeddings().weight
+        self.device, self.dtype = embedding.device, embedding.dtype
+        # Eager attention is quadratic in the chunk, so a chunk is only as wide as the matrix products need.
+        self.width = 256 if self.device.type == "cpu" else 1024
+        self.cache_bytes = 2**30 if self.device.type == "cpu" else 2**32
+        self.max_rows = 256
+
+    @torch.no_grad()
+    def read(self, prompts: Ids, reduce: Reduce, layers: Sequence[int]) -> dict[str, np.ndarray]:
+        """What `reduce` returns for each block in `layers` (ascending), each as [prompt, layer, ...]."""
+        found: dict[str, np.ndarray] = {}
+        slot = {layer: index for index, layer in enumerate(layers)}
+
+        def store(chunk: Chunk, block: Block) -> None:
+            for name, tensor in reduce(block).items():
+                array = tensor.cpu().numpy()
+                if name not in found:
+                    found[name] = np.zeros((len(prompts), len(layers), *array.shape[1:]), array.dtype)
+                found[name][chunk.prompts, slot[block.layer]] = array
+
+        def hooks(chunk: Chunk) -> Hooks:
+            watched = layers if len(chunk.prompts) else []
+            return self.anatomy.watching(watched, lambda nodes: nodes[0, chunk.ends], partial(store, chunk))
+
+        self.run_packed(PrefixTree.build(prompts), hooks, depth=layers[-1] + 1)
+        return found
+
+    @torch.no_grad()
+    def run_packed(
+        self, tree: PrefixTree, hooks: Callable[[Chunk], Hooks], depth: int, cache: PathCache | None = None
+    ) -> None:
+        cache = cache or PathCache()
+        with progress(len(tree.tokens), "Reading", "tokens") as bar:
+            for chunk in tree.chunks(self.width):
+                cache.carry = chunk.carry
+                self.forward(
+                    chunk.tokens[None], chunk.positions[None], chunk.distance[None], cache, hooks(chunk), depth
+                )
+                bar.update(len(chunk.tokens))
+
+    def rows(self, prompts: Ids, *, conditions: int = 1, room: int = 1, depth: int | None = None) -> Iterator["Rows"]:
+        """Batches that cover every (prompt, condition) once, with `room` for that many steps."""
+        depth = depth or self.anatomy.n_layers
+        token_bytes = 2 * depth * self.anatomy.n_kv_heads * self.anatomy.d_head * self.dtype.itemsize
+        pending = sorted(range(len(prompts)), key=lambda index: (len(prompts[index]), prompts[index]))
+        while pending:
+            # Longest first, so that a batch's first prompt sets its padded length.
+            fits = max(1, min(self.max_rows, self.cache_bytes // (token_bytes * (len(prompts[pending[-1]]) + room))))
+            size = -(-len(pending) // -(-len(pending) // fits))
+            group, pending = np.array(pending[-size:]), pending[:-size]
+            tree, cache = PrefixTree.build([prompts[index][:-1] for index in group]), PathCache(keep_all=True)
+            self.run_packed(tree, lambda _chunk: [], depth, cache)
+            nodes = cache.drain()
+            for batch in np.array_split(np.arange(size * conditions), -(-size * conditions // fits)):
+                member, condition = np.divmod(batch, conditions)
+                lengths = np.array([len(tree.paths[index]) for index in member])
+                paths = np.stack([np.pad(tree.paths[i], (lengths.max() - len(tree.paths[i]), 0)) for i in member])
+                last = np.array([prompts[index][-1] for index in group[member]])
+                rows = Rows(self, RowCache(nodes, paths, room), group[member], condition, last, lengths)
+                yield rows
+                rows.cache.layers.clear()  # the caller's loop variable would keep it beside the next one
+            del nodes
+
+    def forward(
+        self,
+        tokens: Int[np.ndarray, "row node"],
+        positions: Int[np.ndarray, "row node"],
+        distance: Int[np.ndarray, "row node key"],
+        cache: PathCache | RowCache,
+        hooks: Hooks,
+        depth: int,
+    ) -> Float[Tensor, "row node d_model"]:
+        """The residual stream after `depth` blocks."""
+        as_tensor = partial(torch.as_tensor, device=self.device)
+        lowest = torch.finfo(self.dtype).min
+        mask = torch.where(as_tensor(distance[:, None] < 0), lowest, 0).to(self.dtype)
+        totals: dict[int, Tensor] = {}
+
+        def total(layer: int, resid: Tensor) -> None:
+            totals[layer] = resid.detach().sum(dtype=torch.float32)
+
+        def narrow(window: int, scores: Tensor) -> Tensor:
+            # An explicit mask overrides the model's sliding window, so it is put back here.
+            return scores.masked_fill(torch.as_tensor(distance[:, None] >= window, device=scores.device), lowest)
+
+        farthest = distance.max()
+        own: list[Any] = [(layer, "resid_post", partial(total, layer)) for layer in range(depth)]
+        own += [(layer, "scores", partial(narrow, w)) for layer, w in self.anatomy.windows.items() if w <= farthest]
+        if self.anatomy.bridge.original_model.training:
+            raise CircuitsError("The model is in training mode, where dropout is on. Call model.bridge.eval().")
+        with self.anatomy.hooked([*own, *hooks]):
+            resid = self.anatomy.bridge(
+                as_tensor(tokens),
+                attention_mask=mask,
+                position_ids=as_tensor(positions),
+                past_key_values=cache,
+                stop_at_layer=depth,
+            )
+        for layer, value in totals.items():
+            if not value.isfinite():
+                raise CircuitsError(
+                    f"Layer {layer} gives NaN or infinity in {self.dtype}. "
+                    "Load the model in bfloat16 or float32; if it stays, the checkpoint is damaged."
+                )
+        return resid
+
+
+@dataclass
+class Rows:
+    """Sequences that advance together, one token a step. The first step runs each prompt's last token."""
+
+    runner: Runner
+    cache: RowCache
+    prompt: Int[np.ndarray, " row"]
+    condition: Int[np.ndarray, " row"]
+    tokens: Int[np.ndarray, " row"]  # what the next step runs
+    positions: Int[np.ndarray, " row"]
+
+    def step(self, hooks: Hooks = ()) -> Float[Tensor, "row d_model"]:
+        back = self.cache.length - np.arange(self.cache.capacity)
+        distance = np.where(back <= self.positions[:, None], back, -1)
+        resid = self.runner.forward(
+            self.tokens[:, None], self.positions[:, None], distance[:, None], self.cache, hooks, len(self.cache.layers)
+        )
+        self.cache.length += 1
+        self.positions = self.positions + 1
+        return resid[:, 0]
+
+    def keep(self, rows: Bool[np.ndarray, " row"]) -> None:
+        order = self.cache.keep(rows)
+        self.prompt, self.condition = self.prompt[order], self.condition[order]
+        self.tokens, self.positions = self.tokens[order], self.positions[order]
