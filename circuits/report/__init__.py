@@ -1,0 +1,1 @@
+"""Results in, one self-contained `report.html` and a `summary.json` out."""
