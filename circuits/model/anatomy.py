@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.errors import CircuitsError
+from circuits.model.quantization import format_of, keep_readable, precision_of
 
 Hook = Callable[[Tensor], Tensor | None]
 Hooks = Iterable[tuple[int, str, Hook]]  # layer, site, function
@@ -60,7 +61,8 @@ class Anatomy:
         self.d_model: int = bridge.cfg.d_model
         self.d_head: int = bridge.cfg.d_head
         self.norm_after_attention = "ln1_post" in bridge.blocks[0].submodules
-        self.precision = str(bridge.original_model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+        self.precision = precision_of(bridge)
+        keep_readable(bridge.original_model)
         config = bridge.original_model.config
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self.n_layers
@@ -126,12 +128,22 @@ class Anatomy:
         return gain(self.bridge.blocks[layer].ln1_post) if self.norm_after_attention else 1.0
 
 
-def matrix(component: Any) -> Float[Tensor, "out in"]:
-    """A linear layer's weight in float32."""
+@torch.no_grad()
+def matrix(component: Any, dtype: torch.dtype = torch.float32) -> Float[Tensor, "out in"]:
+    """The matrix that a linear layer applies, however it is stored."""
     linear = component.original_component
-    if not isinstance(linear, torch.nn.Linear):
+    if type(linear) is torch.nn.Linear:
+        return linear.weight.detach().to(dtype)
+    if format_of(linear):
+        from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+        return dequantize_bnb_weight(linear.weight, getattr(linear, "state", None)).to(dtype)
+    if not hasattr(linear, "in_features"):
         raise CircuitsError(f"This architecture is not supported: its projections are {type(linear).__name__}.")
-    return linear.weight.detach().float()
+    # An adapter or another quantizer: read its answers to zero and to each unit vector, scaled far above the bias.
+    like = next(tensor for tensor in (*linear.parameters(), *linear.buffers()) if tensor.is_floating_point())
+    answers = linear(256 * torch.eye(linear.in_features + 1, linear.in_features).to(like)).float()
+    return ((answers[:-1] - answers[-1]).T / 256).to(dtype)
 
 
 @torch.no_grad()

@@ -39,7 +39,8 @@ def self_check(runner: Runner, prompts: Ids) -> tuple[Check, ...]:
     found = runner.read(prompts, measure, range(anatomy.n_layers))
     packed = anatomy.logits(torch.from_numpy(found["resid"][-1:, -1]))
     plain = anatomy.bridge(torch.tensor([prompts[-1]], device=runner.device))[:, -1].to(packed)
-    tolerance = 1e-3 if runner.dtype.itemsize >= 4 else 0.05
+    # INT8 rounds the activations too.
+    tolerance = 0.1 if "int8" in anatomy.precision else 1e-3 if runner.dtype.itemsize >= 4 else 0.05
     return (
         Check("heads add up to what attention adds", float(found["heads"].max()), tolerance),
         Check("attention and MLP add up to what the block adds", float(found["block"].max()), tolerance),

@@ -63,3 +63,12 @@ class PrefixTree:
             prompts = np.flatnonzero((nodes[0] <= last_nodes) & (last_nodes <= nodes[-1]))
             yield Chunk(self.tokens[nodes], self.depth[nodes], distance, carry, prompts, last_nodes[prompts] - nodes[0])
             carried = keys[carry]
+
+    def alone(self) -> Iterator[Chunk]:
+        """Each distinct prompt whole, in a chunk of its own."""
+        last_nodes = np.array([path[-1] for path in self.paths])
+        for last in np.unique(last_nodes):
+            prompts = np.flatnonzero(last_nodes == last)
+            path = self.paths[prompts[0]]
+            at, carry = np.arange(len(path)), np.zeros(len(path), dtype=bool)
+            yield Chunk(self.tokens[path], at, at[:, None] - at, carry, prompts, np.full(len(prompts), at[-1]))

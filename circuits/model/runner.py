@@ -21,6 +21,7 @@ from circuits.errors import CircuitsError
 from circuits.model.anatomy import Anatomy, Block, Hooks
 from circuits.model.caches import PathCache, RowCache
 from circuits.model.packing import Chunk, PrefixTree
+from circuits.model.quantization import mixes_rows
 
 Ids = Sequence[Sequence[int]]
 Reduce = Callable[[Block], dict[str, Tensor]]
@@ -39,7 +40,8 @@ class Runner:
         # Eager attention is quadratic in the chunk, so a chunk is only as wide as the matrix products need.
         self.width = 256 if self.device.type == "cpu" else 1024
         self.cache_bytes = 2**30 if self.device.type == "cpu" else 2**32
-        self.max_rows = 256
+        self.alone = mixes_rows(anatomy.bridge.original_model)  # then a pass holds one prompt
+        self.max_rows = 1 if self.alone else 256
 
     @torch.no_grad()
     def read(self, prompts: Ids, reduce: Reduce, layers: Sequence[int]) -> dict[str, np.ndarray]:
@@ -66,8 +68,9 @@ class Runner:
         self, tree: PrefixTree, hooks: Callable[[Chunk], Hooks], depth: int, cache: PathCache | None = None
     ) -> None:
         cache = cache or PathCache()
-        with progress(len(tree.tokens), "Reading", "tokens") as bar:
-            for chunk in tree.chunks(self.width):
+        total = sum(map(len, tree.paths)) if self.alone else len(tree.tokens)
+        with progress(total, "Reading", "tokens") as bar:
+            for chunk in tree.alone() if self.alone else tree.chunks(self.width):
                 cache.carry = chunk.carry
                 self.forward(
                     chunk.tokens[None], chunk.positions[None], chunk.distance[None], cache, hooks(chunk), depth
@@ -102,7 +105,7 @@ class Runner:
         tokens: Int[np.ndarray, "row node"],
         positions: Int[np.ndarray, "row node"],
         distance: Int[np.ndarray, "row node key"],
-        cache: PathCache | RowCache,
+        cache: PathCache | RowCache | None,
         hooks: Hooks,
         depth: int,
     ) -> Float[Tensor, "row node d_model"]:
