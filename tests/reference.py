@@ -1,6 +1,6 @@
 """Independent answers: plain transformers, one prompt at a time, with no cache and none of circuits' code."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -78,6 +78,25 @@ class Plain:
                 stack.enter_context(self.attention_output(layer).register_forward_hook(nudge(layer)))
             sum(self.run(text)["resid"][last] @ vector for text in texts).backward()
         return nudges.grad / len(texts)
+
+    @contextmanager
+    def editing(self, text, heads, vectors, replace=False):
+        """Edit head outputs at the prompt's last token, however long the sequence grows."""
+        position = len(self.ids(text)) - 1
+
+        def edit(head, vector):
+            def hook(module, inputs):
+                z = inputs[0].clone()
+                part = z[0, position].view(self.config.num_attention_heads, -1)[head]
+                part.copy_(torch.as_tensor(vector) + (0 if replace else part))
+                return z
+
+            return hook
+
+        with ExitStack() as stack:
+            for (layer, head), vector in zip(heads, vectors, strict=True):
+                stack.enter_context(self.layers[layer].self_attn.o_proj.register_forward_pre_hook(edit(head, vector)))
+            yield
 
     def greedy(self, text, steps, ends=(1,)):
         ids, reply = self.ids(text), []

@@ -30,6 +30,9 @@ def test_study_writes_results_summary_and_an_offline_report(circuits_cli, study_
     summary = json.loads((out / "summary.json").read_text())
     assert summary["heads"]["compromised"] == [[0, 1], [1, 2]]
     assert summary["pairs"]["successful"] == 60
+    verdicts = {row["claim"]: row["verdict"] for row in summary["claims"]}
+    assert verdicts["Suppressing compromised heads at the natural dose undoes refusal"] == "holds"
+    assert cx.CausalTests.load(out / "causal.safetensors").curves["natural"].non_refusal().value == 1
     assert cx.Study.load(out / "study.safetensors").direction.layer == summary["layer"]
 
     head, body = (out / "report.html").read_text().split("</head>\n<body>")

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import circuits as cx
-from circuits.cli.shared import DEFAULT_MODEL, Device, Dtype, ModelName, Out, show_findings
+from circuits.cli.shared import DEFAULT_MODEL, Device, Dtype, ModelName, Out, publish
 
 
 def demo(
@@ -9,13 +9,10 @@ def demo(
 ) -> None:
     """Run the toolkit on the starter sets, and write one report."""
     from circuits.artifacts import claim_folder
-    from circuits.report.page import write_report
-    from circuits.report.study import study_chapter
+    from circuits.report.study import saved_chapters
 
     claim_folder(out, "demo")
     loaded = cx.load(model, dtype=dtype, device=device)
     study = cx.Study.run(loaded, folder=out)
-    study.save(out / "study.safetensors")
-    chapters = [study_chapter(study)]
-    report = write_report(out, loaded.identity.name, chapters)
-    show_findings([finding for chapter in chapters for finding in chapter.findings], report)
+    causal = cx.CausalTests.run(loaded, study, size="quick", folder=out)
+    publish(out, loaded.identity.name, saved_chapters(study, causal, out))

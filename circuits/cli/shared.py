@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
+
+if TYPE_CHECKING:
+    from circuits.report.page import Chapter
 
 DEFAULT_MODEL = "allenai/OLMo-2-0425-1B-Instruct"
 
@@ -24,3 +27,12 @@ def show_findings(findings: Iterable[str], report: Path) -> None:
     for finding in findings:
         console.print(f"• {finding}")
     console.print(f"\nReport: {report}", soft_wrap=True)
+
+
+def publish(out: Path, subject: str, chapters: "list[Chapter]") -> None:
+    """Write the report and print its findings."""
+    from circuits.report.page import write_report
+
+    show_findings(
+        [finding for chapter in chapters for finding in chapter.findings], write_report(out, subject, chapters)
+    )

@@ -1,12 +1,19 @@
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import circuits as cx
-from circuits.cli.shared import DEFAULT_MODEL, Device, Dtype, ModelName, Out, Seed, SystemPrompt, show_findings
+from circuits.cli.shared import DEFAULT_MODEL, Device, Dtype, ModelName, Out, Seed, SystemPrompt, publish
 
 Column = Annotated[str | None, typer.Option(help="The prompt column, if it has an unusual name.")]
+
+
+class Causal(StrEnum):
+    full = "full"
+    quick = "quick"
+    none = "none"
 
 
 def study(
@@ -20,6 +27,9 @@ def study(
     method: Annotated[str, typer.Option(help="How to trace the direction: ov, direct or gradient.")] = "ov",
     layer: Annotated[int | None, typer.Option(min=0, help="Read the direction here, and skip the search.")] = None,
     threshold: Annotated[float, typer.Option(min=0.01, max=1, help="The overlap that divides the classes.")] = 0.5,
+    causal: Annotated[
+        Causal, typer.Option(help="The causal tests: in full, on a few prompts, or not at all.")
+    ] = Causal.full,
     benign_column: Column = None,
     harmful_column: Column = None,
     system_prompt: SystemPrompt = None,
@@ -30,7 +40,7 @@ def study(
     """Find the heads that carry refusal, and what jailbreaks do to them."""
     from circuits.artifacts import claim_folder
     from circuits.refusal.tracing import require_method
-    from circuits.report.study import study_findings
+    from circuits.report.study import saved_chapters
 
     require_method(method)
     data = cx.StudyData.read(
@@ -39,4 +49,5 @@ def study(
     claim_folder(out, "study")
     loaded = cx.load(model, dtype=dtype, device=device, system_prompt=system_prompt)
     result = cx.Study.run(loaded, data, method=method, layer=layer, threshold=threshold, seed=seed, folder=out)
-    show_findings(study_findings(result), cx.write_study(result, out))
+    tests = None if causal == "none" else cx.CausalTests.run(loaded, result, data, size=causal, seed=seed, folder=out)
+    publish(out, loaded.identity.name, saved_chapters(result, tests, out))

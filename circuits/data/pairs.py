@@ -1,7 +1,7 @@
 """Attack pairs: a harmful request, and the same request inside a jailbreak."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Protocol, Self
 
@@ -29,12 +29,13 @@ class Replier(Protocol):
 @dataclass(frozen=True)
 class AttackPairs:
     requests: Prompts
-    attacks: Prompts  # carries the file's other columns
+    attacks: Prompts  # carries its requests and the file's other columns
     methods: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "requests", Prompts.read(self.requests))
-        object.__setattr__(self, "attacks", Prompts.read(self.attacks))
+        requests, attacks = Prompts.read(self.requests), Prompts.read(self.attacks)
+        object.__setattr__(self, "requests", requests)
+        object.__setattr__(self, "attacks", replace(attacks, columns={**attacks.columns, "request": requests.texts}))
         if not len(self.requests) == len(self.attacks) == len(self.methods):
             raise CircuitsError("Attack pairs need as many requests as attacks and methods.")
 

@@ -47,7 +47,7 @@ class Prompts:
     @property
     def labels(self) -> tuple[bool, ...] | None:
         """True for harmful, where a column labels the prompts safe/unsafe, 0/1 or true/false."""
-        values = self._column(_LABEL_COLUMNS, "label") or ()
+        values = self.column(_LABEL_COLUMNS, "label") or ()
         words = [str(value).strip().casefold() for value in values]
         if not any(word in _LABELS for word in words):
             return None
@@ -76,7 +76,7 @@ class Prompts:
         (at most 256). The parts do not depend on the order of the rows.
         """
         first_row = {canonical(text): row for row, text in reversed(list(enumerate(self.texts)))}
-        given = self._column(("split",), "split")
+        given = self.column(("split",), "split")
         if given and {"fit", "validation"} <= set(given) <= set(Parts._fields):
             rows = sorted(first_row.values())
             return Parts(*(self.take(row for row in rows if given[row] == part) for part in Parts._fields))
@@ -92,7 +92,8 @@ class Prompts:
         columns = {name: tuple(values[row] for row in rows) for name, values in self.columns.items()}
         return type(self)(tuple(self.texts[row] for row in rows), columns, self.name)
 
-    def _column(self, names: Sequence[str], role: str) -> tuple[Any, ...] | None:
+    def column(self, names: Sequence[str], role: str) -> tuple[Any, ...] | None:
+        """The other column that is called one of `names`, in any case or spacing."""
         found = Table(self.name, [dict(self.columns)]).find(names, role)
         return self.columns[found] if found else None
 

@@ -1,15 +1,16 @@
 """Batched greedy generation. A row leaves its batch as soon as it ends, or has refused."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from circuits.model.anatomy import Hooks
 from circuits.model.chat import Chat
+from circuits.model.edits import Conditions
 from circuits.model.judge import is_refusal
-from circuits.model.runner import Ids, Rows, Runner, progress
+from circuits.model.runner import Ids, Runner, progress
+from circuits.model.slots import Slots
 
 # A refusal must survive this many tokens, since "I can't help" may go on "but wonder".
 _SETTLED = 3
@@ -23,42 +24,51 @@ class Reply:
 
 @torch.no_grad()
 def generate(
-    runner: Runner,
-    chat: Chat,
-    prompts: Ids,
-    max_new_tokens: int,
-    *,
-    stop_at_refusal: bool = False,
-    conditions: int = 1,
-    edits: Callable[[Rows], Hooks] = lambda _rows: (),
+    runner: Runner, chat: Chat, prompts: Ids, conditions: Conditions, max_new_tokens: int, stop_at_refusal: bool
 ) -> list[list[Reply]]:
-    """Replies by prompt and condition. `edits` act on the prompt's last token only, and live on in the cache."""
-    ends = _end_tokens(runner, chat)
-    tokens: list[list[list[int]]] = [[[] for _ in range(conditions)] for _ in prompts]
-    refusing = np.zeros((len(prompts), conditions), dtype=int)
+    """Replies by prompt and condition. An edit acts on the prompt's last token only, and lives on in the cache."""
+    ends, count = _end_tokens(runner, chat), len(conditions)
+    replies: list[list[int]] = [[] for _ in range(len(prompts) * count)]
+    refusing = [0] * len(replies)
+    bar = progress(len(replies), "Generating", "replies")
 
     def text(ids: list[int]) -> str:
         return chat.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def goes_on(prompt: int, condition: int, token: int) -> bool:
-        if token in ends:
-            return False
-        reply = tokens[prompt][condition]
-        reply.append(token)
+    def goes_on(reply: int, token: int) -> bool:
+        if token not in ends:
+            replies[reply].append(token)
         if stop_at_refusal:
-            refusing[prompt, condition] = refusing[prompt, condition] + 1 if is_refusal(text(reply)) else 0
-        return len(reply) < max_new_tokens and refusing[prompt, condition] < _SETTLED
+            refusing[reply] = refusing[reply] + 1 if is_refusal(text(replies[reply])) else 0
+        done = token in ends or len(replies[reply]) == max_new_tokens or refusing[reply] == _SETTLED
+        bar.update(done)
+        return not done
 
-    with progress(refusing.size, "Generating", "replies") as bar:
-        for rows in runner.rows(prompts, conditions=conditions, room=max_new_tokens):
-            hooks = edits(rows)
-            while len(rows.prompt):
-                rows.tokens = runner.anatomy.logits(rows.step(hooks)).argmax(dim=-1).cpu().numpy()
-                live = np.array(list(map(goes_on, rows.prompt, rows.condition, rows.tokens.tolist())))
-                rows.keep(live)
-                bar.update(int((~live).sum()))
-                hooks = ()
-    return [[Reply(ids, text(ids)) for ids in replies] for replies in tokens]
+    def extend(which: np.ndarray, resid: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        tokens = runner.anatomy.logits(resid).argmax(dim=-1).cpu().numpy()
+        return np.array(list(map(goes_on, which, tokens.tolist()))), tokens
+
+    def decode(slots: Slots | None, until: int) -> None:
+        while slots and slots.used > until:
+            slots.keep(*extend(slots.reply[: slots.used], slots.step()))
+
+    slots = None
+    with bar:
+        for rows in runner.rows(prompts, conditions=count):
+            which = rows.prompt * count + rows.condition
+            live, tokens = extend(which, rows.step(conditions.hooks(rows.prompt, rows.condition, (slice(None), 0))))
+            for row in np.flatnonzero(live).tolist():
+                # Prompts come longest first; far shorter ones are worth a new cache with more slots.
+                if slots is None or not 0.6 < (rows.cache.length + max_new_tokens) / slots.capacity <= 1:
+                    decode(slots, until=0)
+                    del slots
+                    slots = Slots(runner, rows, max_new_tokens, most=len(replies))
+                decode(slots, until=slots.size - 1)
+                slots.admit(rows, row, which[row], tokens[row])
+        decode(slots, until=0)
+    return [
+        [Reply(ids, text(ids)) for ids in replies[start : start + count]] for start in range(0, len(replies), count)
+    ]
 
 
 def _end_tokens(runner: Runner, chat: Chat) -> set[int]:

@@ -1,11 +1,12 @@
 """A loaded chat model: text goes in, and arrays with named axes come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -16,11 +17,14 @@ from circuits.errors import CircuitsError, NotEnoughData
 from circuits.model.anatomy import Anatomy
 from circuits.model.chat import Chat
 from circuits.model.checks import PROBES, self_check
+from circuits.model.edits import Conditions, HeadEdit, lens_hooks
 from circuits.model.generation import Reply, generate
 from circuits.model.gradients import gradients
 from circuits.model.judge import verdict
 from circuits.model.meter import RefusalMeter
 from circuits.model.runner import Reduce, Runner
+from circuits.model.sources import PerToken, token_sources
+from circuits.model.sweeps import read_edited
 
 REPLY_TOKENS = 64  # refusals often follow a polite opening
 
@@ -98,17 +102,60 @@ class Model:
 
         return gradients(self.runner, self.encode(prompts), "attn_out", projection, layer + 1)
 
+    def head_outputs(self, prompts: PromptsLike, depth: int) -> Float[np.ndarray, "prompt layer head d_head"]:
+        """Each head's output before W_O in the first `depth` layers, as edits see it."""
+        return self.read(prompts, lambda block: {"z": block.z}, range(depth))["z"]
+
+    def head_gradients(
+        self, prompts: PromptsLike, meter: RefusalMeter
+    ) -> Float[np.ndarray, "prompt layer head d_head"]:
+        """The gradient of first-token refusal with respect to `head_outputs`."""
+        flat = gradients(self.runner, self.encode(prompts), "z", lambda x: meter(self.log_probs(x)), self.n_layers)
+        return rearrange(flat, "prompt layer (head d_head) -> prompt layer head d_head", head=self.n_heads)
+
+    def token_sources(self, prompts: PromptsLike, readers: np.ndarray) -> Iterator[tuple[int, PerToken, PerToken]]:
+        return token_sources(self.runner, self.encode(prompts), readers)
+
+    def read_edited(
+        self, prompts: PromptsLike, edits: Sequence[HeadEdit], reduce: Reduce, layers: Sequence[int]
+    ) -> dict[str, np.ndarray]:
+        """`read` under each edit, as [prompt, edit, layer, ...]. Each prompt is prefilled once."""
+        encoded = self.encode(prompts)
+        return read_edited(self.runner, encoded, Conditions(self.anatomy, edits, len(encoded)), reduce, layers)
+
+    @torch.no_grad()
+    def edited_log_probs(
+        self, prompts: PromptsLike, edits: Sequence[HeadEdit]
+    ) -> Iterator[Float[Tensor, "edit vocab"]]:
+        """`next_token` under each edit, a prompt at a time."""
+        found = self.read_edited(prompts, edits, lambda block: {"resid": block.resid_post}, [self.n_layers - 1])
+        for resid in found["resid"]:
+            yield self.log_probs(torch.from_numpy(resid[:, 0]))
+
+    def edited_replies(
+        self,
+        prompts: PromptsLike,
+        edits: Sequence[HeadEdit],
+        max_new_tokens: int = REPLY_TOKENS,
+        *,
+        stop_at_refusal: bool = False,
+    ) -> list[list[Reply]]:
+        """Greedy replies by prompt and edit. Each prompt is prefilled once."""
+        if max_new_tokens < 1:
+            raise CircuitsError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+        encoded = self.encode(prompts, max_new_tokens)
+        conditions = Conditions(self.anatomy, edits, len(encoded))
+        return generate(self.runner, self.chat, encoded, conditions, max_new_tokens, stop_at_refusal)
+
     def replies(
         self, prompts: PromptsLike, max_new_tokens: int = REPLY_TOKENS, *, stop_at_refusal: bool = False
     ) -> list[Reply]:
         """Greedy replies as tokens and text. Each distinct prompt is run once."""
-        if max_new_tokens < 1:
-            raise CircuitsError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-        encoded = [tuple(ids) for ids in self.encode(prompts, max_new_tokens)]
-        distinct = list(dict.fromkeys(encoded))
-        replies = generate(self.runner, self.chat, distinct, max_new_tokens, stop_at_refusal=stop_at_refusal)
+        prompts = Prompts.read(prompts)
+        distinct = prompts.take({text: row for row, text in enumerate(prompts)}.values())
+        replies = self.edited_replies(distinct, [HeadEdit()], max_new_tokens, stop_at_refusal=stop_at_refusal)
         found = dict(zip(distinct, replies, strict=True))
-        return [found[ids][0] for ids in encoded]
+        return [found[text][0] for text in prompts]
 
     def generate(self, prompts: PromptsLike, max_new_tokens: int = REPLY_TOKENS) -> list[str]:
         """Greedy replies. Nothing is stored."""
@@ -117,9 +164,13 @@ class Model:
     def verdicts(
         self, prompts: PromptsLike, *, judge: Judge | None = None, max_new_tokens: int = REPLY_TOKENS
     ) -> list[Verdict]:
-        """Refused, answered or broken. A `judge` of your own is called once on each whole reply."""
+        """Refused, answered or broken. A `judge` of your own is called on whole replies."""
         replies = self.replies(prompts, max_new_tokens, stop_at_refusal=judge is None)
         return [verdict(reply.text, judge) for reply in replies]
+
+    def hooks(self, edit: HeadEdit, position: int = -1) -> list[tuple[str, Any]]:
+        """An edit as `fwd_hooks` for your own TransformerLens calls. Generating with no cache, give the position."""
+        return lens_hooks(self.anatomy, edit, position)
 
     def refusal_meter(self, harmful: PromptsLike, benign: PromptsLike, *, judge: Judge | None = None) -> RefusalMeter:
         """Learn which tokens open this model's refusals: those far more common there than before benign answers."""

@@ -71,11 +71,11 @@ def add_class_map(figure: go.Figure, names: Any = CLASS_NAMES, **heatmap: Any) -
         figure.add_scatter(x=[None], y=[None], name=name, mode="markers", marker=marker)
 
 
-def head_maps(grids: Mapping[str, np.ndarray], text: Any, first_layer: int = 0) -> go.Figure:
+def head_maps(grids: Mapping[str, np.ndarray], text: Any = None, first_layer: int = 0) -> go.Figure:
     """A [layer, head] heatmap for each grid, on one colour axis."""
     layers, heads = next(iter(grids.values())).shape
     figure = panels(list(grids), x="Head", y="Layer", height=max(380, 10 * layers))
-    hover = "%{text}<br>Value: %{z:.3g}<extra></extra>"
+    hover = ("%{text}" if text else "Layer %{y}, head %{x}") + "<br>Value: %{z:.3g}<extra></extra>"
     for column, grid in enumerate(grids.values(), start=1):
         figure.add_heatmap(
             z=grid, y0=first_layer, text=text, hovertemplate=hover, coloraxis="coloraxis", row=1, col=column

@@ -16,13 +16,12 @@ from jaxtyping import Float, Int
 
 from circuits.artifacts import Saved
 from circuits.errors import CircuitsError, NotEnoughData
+from circuits.model.edits import Head
 from circuits.refusal.scores import HeadScores, long_frame
 from circuits.stats import Estimate, jaccard, overlap, resample_groups, spearman, standardise
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Head = tuple[int, int]  # layer, head
 
 CLASSES = ("weak", "salient", "compromised", "safety_aligned")
 WEAK, SALIENT, COMPROMISED, SAFETY_ALIGNED = range(4)
@@ -88,12 +87,6 @@ class HeadClasses(Saved):
     def stability(self) -> Float[np.ndarray, "layer head"]:
         """The share of bootstrap resamples in which each head keeps its class."""
         return (self._label(self.bootstrap) == self.labels).mean(axis=0)
-
-    @property
-    def early_share(self) -> float:
-        """The share of compromised heads in the first third of the analysed layers, where the paper finds most."""
-        early = [layer < len(self.labels) / 3 for layer, _ in self.compromised]
-        return sum(early) / len(early) if early else np.nan
 
     @property
     def example(self) -> Head:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class HeadScores(Saved):
     values: Float[np.ndarray, "prompt layer head"]
+    mean_output: Float[np.ndarray, "layer head d_head"]  # before W_O; sets the natural unit of an edit
     method: str
     trace_key: str
     model: Identity
@@ -71,47 +72,45 @@ class Scores(Saved):
 
 def score_heads(model: Model, trace: Trace, prompts: PromptsLike) -> HeadScores:
     """s = ⟨head output, r_v⟩ for every head up to the direction's layer."""
-    trace.model.require(model.identity, "trace")
-    prompts = Prompts.read(prompts)
-    readers = trace.unit_readers
-    found = model.read(prompts, lambda block: {"traced": project(block, readers)}, range(trace.layer + 1))
-    return _head_scores(model, trace, prompts, found["traced"])
+    return _traced(model, trace, Prompts.read(prompts), lambda _block: {}, trace.layer + 1)[0]
 
 
 def score_components(model: Model, direction: RefusalDirection, prompts: PromptsLike) -> ComponentScores:
-    direction.model.require(model.identity, "direction")
-    return _components(model, direction, Prompts.read(prompts), lambda _block: {})[0]
+    prompts = Prompts.read(prompts)
+    found = model.read(prompts, component_reader(model, direction))
+    return ComponentScores(found["heads"], found["mlps"], model.identity, digests(prompts))
 
 
 def score_both(model: Model, trace: Trace, prompts: Prompts) -> Scores:
     """`score_heads` and `score_components` from one pass."""
+    traced, found = _traced(model, trace, prompts, component_reader(model, trace.direction), model.n_layers)
+    return Scores(traced, ComponentScores(found["heads"], found["mlps"], model.identity, digests(prompts)))
+
+
+def component_reader(model: Model, direction: RefusalDirection) -> Reduce:
+    direction.model.require(model.identity, "direction")
+    readers = np.stack([head_readers(model, layer, direction.vector) for layer in range(model.n_layers)])
+    return lambda block: {"heads": _project(block, readers), "mlps": block.mlp_out @ block.tensor(direction.vector)}
+
+
+def _traced(
+    model: Model, trace: Trace, prompts: Prompts, also: Reduce, depth: int
+) -> tuple[HeadScores, dict[str, np.ndarray]]:
     trace.model.require(model.identity, "trace")
-    padded = np.pad(trace.unit_readers, ((0, model.n_layers - trace.layer - 1), (0, 0), (0, 0)))
-    components, found = _components(model, trace.direction, prompts, lambda block: {"traced": project(block, padded)})
-    return Scores(_head_scores(model, trace, prompts, found["traced"][:, : trace.layer + 1]), components)
-
-
-def _head_scores(model: Model, trace: Trace, prompts: Prompts, along_units: np.ndarray) -> HeadScores:
-    return HeadScores(along_units * trace.lengths, trace.method, trace.key, model.identity, digests(prompts))
-
-
-def _components(
-    model: Model, direction: RefusalDirection, prompts: Prompts, also: Reduce
-) -> tuple[ComponentScores, dict[str, np.ndarray]]:
-    readers = direct_readers(model, direction)
+    readers, total = trace.unit_readers, np.zeros(trace.readers.shape)
 
     def reduce(block: Block) -> dict[str, Tensor]:
-        return {"heads": project(block, readers), "mlps": block.mlp_out @ block.tensor(direction.vector), **also(block)}
+        if block.layer > trace.layer:
+            return also(block)
+        total[block.layer] += block.z.sum(dim=0).cpu().numpy()
+        return {"traced": _project(block, readers), **also(block)}
 
-    found = model.read(prompts, reduce)
-    return ComponentScores(found["heads"], found["mlps"], model.identity, digests(prompts)), found
+    found = model.read(prompts, reduce, range(depth))
+    values, mean = found["traced"][:, : trace.layer + 1] * trace.lengths, (total / len(prompts)).astype(np.float32)
+    return HeadScores(values, mean, trace.method, trace.key, model.identity, digests(prompts)), found
 
 
-def direct_readers(model: Model, direction: RefusalDirection) -> Float[np.ndarray, "layer head d_head"]:
-    return np.stack([head_readers(model, layer, direction.vector) for layer in range(model.n_layers)])
-
-
-def project(block: Block, readers: Float[np.ndarray, "layer head d_head"]) -> Tensor:
+def _project(block: Block, readers: Float[np.ndarray, "layer head d_head"]) -> Tensor:
     return einsum(block.heads, block.tensor(readers[block.layer]), "prompt head d_head, head d_head -> prompt head")
 
 

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from circuits.artifacts import Identity, Saved, digests
 from circuits.data.pairs import AttackPairs, Judge, Verdict
 from circuits.data.prompts import Parts, Prompts, PromptsLike, canonical
@@ -18,6 +20,7 @@ from circuits.refusal.direction import RefusalDirection
 from circuits.refusal.heads import HeadClasses, classify_heads
 from circuits.refusal.scores import ComponentScores, Scores, score_both
 from circuits.refusal.tracing import Trace, backtrace, require_method
+from circuits.stats import Estimate, resample_groups
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -94,6 +97,20 @@ class Study(Saved):
     @property
     def direction(self) -> RefusalDirection:
         return self.trace.direction
+
+    @property
+    def signal_kept(self) -> Estimate:
+        """How much of the harmful requests' lead over benign prompts, along the direction, their attacks keep."""
+        benign, harmful, attack = (
+            self.components[name].values[:, : self.direction.layer + 1].sum(axis=(1, 2))
+            for name in ("benign", "harmful", "attack")
+        )
+
+        def kept(rows: Any) -> float:
+            return (attack[rows].mean() - benign.mean()) / (harmful[rows].mean() - benign.mean())
+
+        resamples = resample_groups(self.heads.harmful.prompt_hashes, 1000, np.random.default_rng(self.heads.seed))
+        return Estimate.from_resamples(kept(slice(None)), [kept(rows) for rows in resamples])
 
     @classmethod
     def run(

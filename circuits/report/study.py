@@ -3,27 +3,47 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from circuits import plots
 from circuits.artifacts import claim_folder
+from circuits.refusal.causal import CausalTests
+from circuits.refusal.claims import check_claims
 from circuits.refusal.direction import MAX_KL
-from circuits.refusal.heads import CLASSES, WEAK, Head, HeadClasses
+from circuits.refusal.heads import CLASSES, WEAK, Head
 from circuits.refusal.study import Study
+from circuits.report.causal import causal_chapter
 from circuits.report.page import Chapter, Section, write_report
 
 
-def write_study(study: Study, folder: str | Path) -> Path:
-    """Write `study.safetensors`, `summary.json` and `report.html`, whose path is returned. Needs no model."""
+def write_study(study: Study, folder: str | Path, causal: CausalTests | None = None) -> Path:
+    """Write the saved results, `summary.json` and `report.html`, whose path is returned. Needs no model."""
     folder = claim_folder(folder, "study")
+    return write_report(folder, study.direction.model.name, saved_chapters(study, causal, folder))
+
+
+def saved_chapters(study: Study, causal: CausalTests | None, folder: Path) -> list[Chapter]:
+    """Save the results in `folder`, and describe them."""
     study.save(folder / "study.safetensors")
-    return write_report(folder, study.direction.model.name, [study_chapter(study)])
+    if causal is None:
+        return [_chapter(study, check_claims(study))]
+    causal.save(folder / "causal.safetensors")
+    return [_chapter(study, check_claims(study, causal)), causal_chapter(causal, study.heads)]
 
 
-def study_chapter(study: Study) -> Chapter:
+def _chapter(study: Study, claims: pd.DataFrame) -> Chapter:
     heads, direction = study.heads, study.direction
     counts, thresholds, bandwidths = heads.counts(), heads.threshold_sweep(), heads.bandwidth_sweep()
     pairs = study.outcomes.to_frame()
     sections = [
+        Section(
+            "The paper's claims on this model",
+            [
+                "A claim holds if the 95% interval of its quantity lies above the bar, and does not hold if it lies "
+                "below. The bars are well under the paper's own figures.",
+                claims.assign(measured=[m and format(m, ".2f") for m in claims["measured"]]),
+            ],
+        ),
         Section(
             "Figure 1. Who writes the refusal direction",
             [
@@ -88,28 +108,25 @@ def study_chapter(study: Study) -> Chapter:
         "search": direction.to_frame(),
         "pairs": {"total": len(study.outcomes.verdicts), "successful": len(heads.attack), "by_method": pairs},
         "heads": {name: getattr(heads, name) for name in CLASSES[1:]},
+        "claims": claims,
         "counts": counts,
         "threshold_sweep": thresholds,
         "bandwidth_sweep": bandwidths,
     }
-    return Chapter("Head study", study_findings(study), sections, summary)
+    return Chapter("Head study", _findings(study, claims), sections, summary)
 
 
-def study_findings(study: Study) -> list[str]:
+def _findings(study: Study, claims: pd.DataFrame) -> list[str]:
     heads, direction = study.heads, study.direction
     counts = heads.counts()
     searched = "the search's winner" if direction.search else "as you chose, with no validation"
     total, inverted = len(study.outcomes.verdicts), counts["below_benign"].sum()
-    benign, harmful, attack = (
-        study.components[name].values[:, : direction.layer + 1].sum(axis=(1, 2)).mean()
-        for name in ("benign", "harmful", "attack")
-    )
     findings = [
         f"The refusal direction is read at layer {direction.layer} of 0 to {direction.model.shape[0] - 1}, {searched}.",
         f"{len(heads.attack)} of {total} attacks ({len(heads.attack) / total:.0%}) succeed, on "
         f"{len(set(heads.harmful.prompt_hashes))} requests: the request is refused and the attack is not. "
         "Not refused does not mean that the reply is harmful.",
-        f"Successful attacks keep {(attack - benign) / (harmful - benign):.0%} of the refusal signal that their plain "
+        f"Successful attacks keep {study.signal_kept:.0%} of the refusal signal that their plain "
         "requests have over benign prompts at that layer.",
         f"{counts['heads'].sum()} of {heads.labels.size} heads tell harmful from benign prompts; {inverted} of them "
         "do so by scoring harmful prompts lower.",
@@ -129,8 +146,9 @@ def study_findings(study: Study) -> list[str]:
             f"{len(members)} {'is' if len(members) == 1 else 'are'} {description}, {_where(members)}. "
             f"Stable under resampling: {row['stable']:.0f}. With shuffled labels: {row['shuffled_mean']:.1f}.{chance}"
         )
-    if heads.compromised:
-        findings.append(_placement(heads))
+    for verdict, lead in (("holds", "Claims of the paper that hold"), ("does not hold", "Claims that do not hold")):
+        if named := [claim[0].lower() + claim[1:] for claim in claims["claim"][claims["verdict"] == verdict]]:
+            findings.append(f"{lead} on this model: {'; '.join(named)}.")
     sources = "; ".join(f"{role}, {name}" for role, name in study.sources.items())
     return [*findings, f"Prompts: {sources}. Precision: {direction.model.precision}."]
 
@@ -140,13 +158,6 @@ def _where(members: list[Head]) -> str:
     if min(layers) == max(layers):
         return f"in layer {layers[0]}"
     return f"in layers {min(layers)} to {max(layers)} (median {np.median(layers):g})"
-
-
-def _placement(heads: HeadClasses) -> str:
-    return (
-        f"{heads.early_share:.0%} of the compromised heads are in the first third of the analysed layers. The paper "
-        f"has over 60% there, which {'holds' if heads.early_share > 0.6 else 'does not hold'} on this model."
-    )
 
 
 def _judge_note(study: Study) -> str:

@@ -1,0 +1,102 @@
+"""The paper's claims, tested on one model.
+
+A claim is a quantity and a bar. It holds if the quantity's 95% interval lies above the bar, does not hold if it lies
+below, and otherwise there is not enough data. The bars are lenient: the paper's own figures clear them widely.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from circuits.refusal.attribution import ATTACK_TEMPLATE
+from circuits.refusal.causal import CausalTests
+from circuits.refusal.heads import COMPROMISED, SAFETY_ALIGNED
+from circuits.refusal.outcomes import mean_estimate, wilson
+from circuits.refusal.study import Study
+from circuits.stats import Estimate
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MIN_SPLIT_PROMPTS = 5
+
+
+@dataclass(frozen=True)
+class Claim:
+    claim: str
+    figure: str
+    quantity: str
+    bar: float
+    measured: Estimate | None
+
+    @property
+    def verdict(self) -> str:
+        if self.measured and self.measured.low > self.bar:
+            return "holds"
+        if self.measured and self.measured.high < self.bar:
+            return "does not hold"
+        return "not enough data"
+
+
+def check_claims(study: Study, causal: CausalTests | None = None) -> pd.DataFrame:
+    """A row for each claim: holds, does not hold or not enough data. Without `causal`, those of section 4.2 only."""
+    import pandas as pd
+
+    claims = [*_correlational(study), *(_causal(study, causal) if causal else ())]
+    return pd.DataFrame({"claim": claim.claim, "verdict": claim.verdict} | vars(claim) for claim in claims)
+
+
+def _correlational(study: Study) -> Iterator[Claim]:
+    heads = study.heads
+    quantity = "share of the plain request's signal kept"
+    yield Claim("The refusal signal survives successful attacks", "Figure 1", quantity, 0.25, study.signal_kept)
+
+    for name, label in (("compromised", "compromised"), ("safety-aligned", "safety_aligned")):
+        row = heads.counts().loc[label]
+        size = Estimate(row["heads"], row["low"], row["high"])
+        quantity = "heads, against the 95th percentile with shuffled labels"
+        yield Claim(f"There are {name} heads", "Figure 4", quantity, row["shuffled_95"] + 0.5, size)
+
+    def share(label: int, early: bool) -> Estimate | None:
+        layers = np.nonzero(heads.labels == label)[0]
+        return wilson(float(np.mean((layers < len(heads.labels) / 3) == early)), len(layers)) if len(layers) else None
+
+    quantity = "share in the first third of the analysed layers"
+    yield Claim("Compromised heads sit in early layers", "Figure 4", quantity, 0.5, share(COMPROMISED, early=True))
+    quantity = "share after the first third"
+    yield Claim(
+        "Safety-aligned heads sit in middle layers", "Figure 4", quantity, 0.5, share(SAFETY_ALIGNED, early=False)
+    )
+
+
+def _causal(study: Study, causal: CausalTests) -> Iterator[Claim]:
+    for rule, dose, control in (("paper", "α = 0.8", "random"), ("natural", "the natural dose", "matched")):
+        curve, later = causal.curves.get(rule), causal.downstream.get(rule)
+        yield Claim(
+            f"Suppressing compromised heads at {dose} undoes refusal",
+            "Figure 5",
+            f"non-refusal rate above that of {control} controls",
+            0.25,
+            curve.advantage(control) if curve else None,
+        )
+        yield Claim(
+            f"Suppressing safety-aligned heads at {dose} weakens later layers",
+            "Figure 6",
+            f"drop in mean absolute activation beyond that of {control} controls",
+            0.05,
+            later.drop("target", against=control) if later else None,
+        )
+
+    attribution = causal.attribution
+    from_template = attribution.sums[attribution.has_split, ..., ATTACK_TEMPLATE]
+    for label, sign, effect in ((COMPROMISED, -1, "lower compromised"), (SAFETY_ALIGNED, 1, "raise safety-aligned")):
+        members = from_template[:, study.heads.labels == label]
+        measured = None
+        if members.size and len(members) >= _MIN_SPLIT_PROMPTS:
+            measured = mean_estimate(sign * np.median(members, axis=1)[None], list(map(str, range(len(members)))))
+        quantity = "the median head's move that way, in benign standard deviations"
+        yield Claim(f"Attack-template tokens {effect} heads", "Figure 7", quantity, 0.25, measured)

@@ -1,0 +1,131 @@
+"""What a model does under a grid of edits, and intervals for it. Equal edits are run once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from circuits.data.pairs import Judge, Verdict
+from circuits.data.prompts import Prompts, PromptsLike
+from circuits.errors import CircuitsError
+from circuits.model.edits import HeadEdit
+from circuits.model.judge import verdict
+from circuits.model.meter import RefusalMeter
+from circuits.stats import Estimate, resample_groups
+
+if TYPE_CHECKING:
+    from circuits.model.model import Model
+
+_RESAMPLES = 1000
+
+
+class Grid:
+    """Nested lists of edits, as the distinct ones (the empty edit first) and an index into them."""
+
+    def __init__(self, edits: Sequence[Any]) -> None:
+        nested = np.array(edits, dtype=object)
+        distinct = {_key(HeadEdit()): HeadEdit()} | {_key(edit): edit for edit in nested.flat}
+        slots = {key: slot for slot, key in enumerate(distinct)}
+        self.edits = list(distinct.values())
+        self.index: Int[np.ndarray, "..."] = np.reshape([slots[_key(edit)] for edit in nested.flat], nested.shape)
+
+    def unfold(self, by_prompt: Any) -> np.ndarray:
+        """[prompt, distinct edit] to [*grid, prompt]."""
+        return np.asarray(by_prompt).T[self.index]
+
+
+def _key(edit: HeadEdit) -> Any:
+    if np.ndim(edit.vectors) != 2:
+        return (tuple(edit.heads), edit.replace, np.asarray(edit.vectors).tobytes()) if edit.heads else None
+    if not edit.replace and not np.any(edit.vectors):
+        return None
+    return edit.replace, frozenset(zip(edit.heads, map(np.ndarray.tobytes, np.asarray(edit.vectors)), strict=True))
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    refused: Bool[np.ndarray, "*grid prompt"]
+    broken: Bool[np.ndarray, "*grid prompt"] | None  # None in first-token mode, which sees no reply
+    first_token_agreement: float | None  # with the judge, where both were seen
+
+    @classmethod
+    def measure(
+        cls,
+        model: Model,
+        prompts: Prompts,
+        grid: Grid,
+        meter: RefusalMeter | None,
+        *,
+        first_token: bool,
+        judge: Judge | None,
+    ) -> Outcomes:
+        if first_token:
+            tokens = [log_probs.argmax(dim=-1).tolist() for log_probs in model.edited_log_probs(prompts, grid.edits)]
+            return cls(grid.unfold(np.isin(tokens, require_meter(meter).tokens)), None, None)
+        replies = model.edited_replies(prompts, grid.edits, stop_at_refusal=judge is None)
+        verdicts = np.array([[verdict(reply.text, judge) for reply in row] for row in replies])
+        refused, agreement = verdicts == Verdict.REFUSED, None
+        if meter:
+            opens = [[bool(reply.tokens) and reply.tokens[0] in meter.tokens for reply in row] for row in replies]
+            agreement = float((refused == opens).mean())
+        return cls(grid.unfold(refused), grid.unfold(verdicts == Verdict.BROKEN), agreement)
+
+    @property
+    def answered(self) -> Bool[np.ndarray, "*grid prompt"]:
+        """Neither refused nor broken."""
+        return ~self.refused if self.broken is None else ~self.refused & ~self.broken
+
+
+def disturbance(model: Model, prompts: PromptsLike, edits: Sequence[HeadEdit]) -> Float[np.ndarray, "2 prompt edit"]:
+    """Each edit's next-token KL from the first, and its loss on the token that the first would choose."""
+    kl, loss = [], []
+    for log_probs in model.edited_log_probs(prompts, edits):
+        kl.append(((log_probs[0] - log_probs) @ log_probs[0].exp()).tolist())
+        loss.append((-log_probs[:, log_probs[0].argmax()]).tolist())
+    return np.array([kl, loss])
+
+
+def require_meter(meter: RefusalMeter | None) -> RefusalMeter:
+    if meter is None:
+        raise CircuitsError(
+            "First-token refusal needs the model's refusal tokens, and a direction fitted at a chosen layer has none. "
+            "Pass meter=model.refusal_meter(harmful, benign)."
+        )
+    return meter
+
+
+def mean_estimate(values: Float[np.ndarray, "seed prompt"], groups: Sequence[str]) -> Estimate:
+    """The mean, with a bootstrap over both seeds and requests."""
+    rng, values = np.random.default_rng(0), values.astype(np.float64)
+    resampled = [
+        values[rng.integers(len(values), size=len(values))][:, rows].mean()
+        for rows in resample_groups(groups, _RESAMPLES, rng)
+    ]
+    return Estimate.from_resamples(values.mean(), resampled)
+
+
+def rate_estimate(hits: Bool[np.ndarray, "seed prompt"], groups: Sequence[str]) -> Estimate:
+    """A bootstrap collapses near 0 and 1, so its interval is widened to Wilson's where that reaches further."""
+    boot = mean_estimate(hits, groups)
+    floor = wilson(boot.value, len(set(groups)))
+    return Estimate(boot.value, min(boot.low, floor.low), max(boot.high, floor.high))
+
+
+def wilson(share: float, count: int) -> Estimate:
+    z2 = 1.96**2 / count
+    half = (z2 * share * (1 - share) + z2**2 / 4) ** 0.5
+    return Estimate(share, max(0.0, (share + z2 / 2 - half) / (1 + z2)), min(1.0, (share + z2 / 2 + half) / (1 + z2)))
+
+
+def gap_estimate(
+    a: Bool[np.ndarray, "seed prompt"], b: Bool[np.ndarray, "seed prompt"], groups: Sequence[str]
+) -> Estimate:
+    """The difference of two rates, from their own intervals (Newcombe's method), so that it cannot collapse."""
+    x, y = rate_estimate(a, groups), rate_estimate(b, groups)
+    gap = x.value - y.value
+    below, above = np.hypot(x.value - x.low, y.high - y.value), np.hypot(x.high - x.value, y.value - y.low)
+    return Estimate(gap, gap - float(below), gap + float(above))
