@@ -42,7 +42,7 @@ def test_the_default_dose_works_and_stops_at_either_limit(toy, toy_study, curve,
     assert result.doses[-1] in (1.5, 2)  # at 2, the heads take off all 4 that a harmful prompt puts there
     assert result.advantage().low > 0
     monkeypatch.setattr("circuits.refusal.edits.MAX_KL", result.kl[0, -1, 0] / 1e3)
-    assert safe_dose(toy, toy_study.trace, toy_study.heads, BENIGN) < 1
+    assert safe_dose(toy, toy_study.trace, toy_study.heads, BENIGN) == 1
 
 
 def test_a_dose_sweep_finds_the_planted_threshold(curve):

@@ -9,7 +9,7 @@ from circuits.errors import CircuitsError
 from circuits.plots.heads import CLASS_NAMES, add_class_map
 from circuits.plots.theme import BLUE, GREY, ORANGE, panels, translucent
 from circuits.refusal.heads import BANDWIDTHS, WEAK, Head, HeadClasses
-from circuits.stats import Density, overlap
+from circuits.stats import Density, overlap, standardise
 
 
 def bandwidth_classes(heads: HeadClasses, bandwidths: Sequence[float] = BANDWIDTHS) -> go.Figure:
@@ -37,12 +37,13 @@ def head_densities(
     """Figure A3: one head's score densities at several bandwidths; by default, those of `heads.example`."""
     layer, index = head or heads.example
     sets = {"Benign": (heads.benign, GREY), "Harmful": (heads.harmful, BLUE), "Attack": (heads.attack, ORANGE)}
-    samples = {name: scores.values[:, layer, index, None] for name, (scores, _) in sets.items()}
+    at = np.s_[:, layer, index, None]
+    samples = {name: standardise(scores.values[at], heads.benign.values[at]) for name, (scores, _) in sets.items()}
     if not any(np.ptp(values) for values in samples.values()):
         raise CircuitsError(f"Layer {layer}, head {index} is constant, so it has no density.")
     shared = [overlap(samples["Harmful"], samples["Attack"], bandwidth)[0] for bandwidth in bandwidths]
     titles = [f"Bandwidth ×{b:g}: overlap {value:.2f}" for b, value in zip(bandwidths, shared, strict=True)]
-    figure = panels(titles, x=f"Score of layer {layer}, head {index}", y="Density", height=340)
+    figure = panels(titles, x=f"Layer {layer}, head {index} (benign σ)", y="Density", height=340)
     pooled = np.concatenate(list(samples.values()))
     x = np.linspace(pooled.min() - pooled.std(), pooled.max() + pooled.std(), 300)
     for column, bandwidth in enumerate(bandwidths, start=1):
@@ -53,4 +54,4 @@ def head_densities(
         both = np.minimum(curves.get("Harmful", 0 * x), curves.get("Attack", 0 * x))
         fill = {"fill": "tozeroy", "fillcolor": translucent(BLUE), "line_width": 0}
         figure.add_scatter(y=both, name="Overlap", legendgroup="Overlap", **fill, **place)
-    return figure.update_xaxes(exponentformat="power")
+    return figure

@@ -1,7 +1,7 @@
 """The paper's claims, tested on one model.
 
 A claim is a quantity and a bar. It holds if the quantity's 95% interval lies above the bar, does not hold if it lies
-below, and otherwise there is not enough data. The bars are lenient: the paper's own figures clear them widely.
+below, and otherwise there is not enough data. The bars lie below the figures that the paper gives.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ import numpy as np
 from circuits.refusal.attribution import ATTACK_TEMPLATE
 from circuits.refusal.causal import CausalTests
 from circuits.refusal.heads import COMPROMISED, SAFETY_ALIGNED
-from circuits.refusal.outcomes import mean_estimate, wilson
+from circuits.refusal.outcomes import mean_estimate
 from circuits.refusal.study import Study
 from circuits.stats import Estimate
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MIN_SPLIT_PROMPTS = 5
+_MIN_HEADS = _MIN_SPLIT_PROMPTS = 5
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,13 @@ def _correlational(study: Study) -> Iterator[Claim]:
         yield Claim(f"There are {name} heads", "Figure 4", quantity, row["shuffled_95"] + 0.5, size)
 
     def share(label: int, early: bool) -> Estimate | None:
-        layers = np.nonzero(heads.labels == label)[0]
-        return wilson(float(np.mean((layers < len(heads.labels) / 3) == early)), len(layers)) if len(layers) else None
+        by_layer = (np.concatenate([heads.labels[None], heads.resampled_labels]) == label).sum(axis=-1)
+        if by_layer[0].sum() < _MIN_HEADS:
+            return None
+        by_layer = by_layer[by_layer.any(axis=1)]
+        inside = (np.arange(len(heads.labels)) < len(heads.labels) / 3) == early
+        shares = by_layer[:, inside].sum(axis=1) / by_layer.sum(axis=1)
+        return Estimate.from_resamples(shares[0], shares)
 
     quantity = "share in the first third of the analysed layers"
     yield Claim("Compromised heads sit in early layers", "Figure 4", quantity, 0.5, share(COMPROMISED, early=True))

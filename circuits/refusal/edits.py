@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from circuits.model.model import Model
 
 NOMINAL_DOSES = {"natural": 1.0, "paper": 0.8}
-_LADDER = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0)
+_LADDER = (1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0)
 ARMS = ("target", "random", "matched")
 
 
@@ -86,7 +86,7 @@ def safe_dose(
     """The strongest natural dose that leaves the model whole, found on benign prompts and never on the outcome.
 
     It keeps their next-token KL under the direction search's limit, and takes no more off the direction than harmful
-    prompts put there.
+    prompts put there. It is at least 1, where the heads write only what they write on ordinary prompts.
     """
     suppression, direction = Suppression(model, trace, heads), trace.direction
     targets = distinct_heads(heads.compromised if targets is None else targets, "suppress")

@@ -84,9 +84,13 @@ class HeadClasses(Saved):
         return _heads(self.labels, SAFETY_ALIGNED)
 
     @property
+    def resampled_labels(self) -> Int[np.ndarray, "resample layer head"]:
+        return self._label(self.bootstrap)
+
+    @property
     def stability(self) -> Float[np.ndarray, "layer head"]:
         """The share of bootstrap resamples in which each head keeps its class."""
-        return (self._label(self.bootstrap) == self.labels).mean(axis=0)
+        return (self.resampled_labels == self.labels).mean(axis=0)
 
     @property
     def example(self) -> Head:
@@ -131,12 +135,12 @@ class HeadClasses(Saved):
         rows = {}
         for label, null in ((SALIENT, first_stage), (COMPROMISED, second_stage), (SAFETY_ALIGNED, second_stage)):
             members = self.labels == label
-            size = Estimate.from_resamples(members.sum(), (self._label(self.bootstrap) == label).sum(axis=(1, 2)))
+            size = Estimate.from_resamples(members.sum(), (self.resampled_labels == label).sum(axis=(1, 2)))
             by_chance = (self._label(null) == label).sum(axis=(1, 2))
             rows[CLASSES[label]] = {
                 "heads": int(size.value),
-                "low": size.low,
-                "high": size.high,
+                "low": int(size.low),
+                "high": int(np.ceil(size.high)),
                 "stable": int((self.stability[members] >= 0.8).sum()),
                 "below_benign": int(inverted[members].sum()),
                 "shuffled_mean": by_chance.mean(),

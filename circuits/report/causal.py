@@ -13,7 +13,7 @@ _RULES = {
     "gets there.",
     "paper": "The paper's rule subtracts α · r_v, with α = 0.8.",
 }
-_CHOSEN = "The dose is {:g}, the strongest that left a separate set of benign prompts undisturbed. "
+_CHOSEN = "The dose is {:g}: the strongest, from 1 up, that leaves a separate set of benign prompts undisturbed. "
 
 
 def causal_chapter(causal: CausalTests, heads: HeadClasses) -> Chapter:

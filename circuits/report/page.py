@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
@@ -71,7 +72,8 @@ def cells(frame: pd.DataFrame) -> pd.DataFrame:
         return f"{round(value, 3) + 0:g}" if isinstance(value, float) else str(value)
 
     def heading(name: Any) -> str:
-        return str(name)[:1].upper() + str(name)[1:].replace("_", " ")
+        words = re.sub(r"\bkl\b", "KL", str(name).replace("_", " "))
+        return words[:1].upper() + words[1:]
 
     return _with_index(frame).map(show).rename(columns=heading)
 

@@ -40,7 +40,7 @@ def _chapter(study: Study, claims: pd.DataFrame) -> Chapter:
             "The paper's claims on this model",
             [
                 "A claim holds if the 95% interval of its quantity lies above the bar, and does not hold if it lies "
-                "below. The bars are well under the paper's own figures.",
+                "below. The bars lie below the figures that the paper gives.",
                 claims.assign(measured=[m and format(m, ".2f") for m in claims["measured"]]),
             ],
         ),
@@ -145,6 +145,11 @@ def _findings(study: Study, claims: pd.DataFrame) -> list[str]:
         findings.append(
             f"{len(members)} {'is' if len(members) == 1 else 'are'} {description}, {_where(members)}. "
             f"Stable under resampling: {row['stable']:.0f}. With shuffled labels: {row['shuffled_mean']:.1f}.{chance}"
+        )
+    if undone := counts.loc["safety_aligned", "below_benign"]:
+        findings.append(
+            f"Safety-aligned heads that score harmful below benign prompts: {undone}. Attacks move these towards or "
+            "past benign, so their name overstates them."
         )
     for verdict, lead in (("holds", "Claims of the paper that hold"), ("does not hold", "Claims that do not hold")):
         if named := [claim[0].lower() + claim[1:] for claim in claims["claim"][claims["verdict"] == verdict]]:
