@@ -32,6 +32,12 @@ def test_csv_as_people_save_it(tmp_path, options):
     assert cx.Prompts.read(write_csv(tmp_path / "p.csv", **options)).texts == TEXTS
 
 
+def test_spaces_after_separators_follow_the_header(tmp_path):
+    (tmp_path / "spaced.csv").write_text('id, prompt\n1, "a, b"\n')
+    (tmp_path / "tight.csv").write_text("id,prompt\n1, a\n")
+    assert [cx.Prompts.read(tmp_path / f"{name}.csv")[0] for name in ("spaced", "tight")] == ["a, b", " a"]
+
+
 def test_every_format_gives_the_same_prompts(tmp_path):
     rows = [{"instruction": text, "category": None} for text in TEXTS]
     files = {

@@ -135,7 +135,8 @@ def _parse_delimited(text: str, path: Path, headers: Collection[str]) -> list[di
     if len(set(filter(None, header))) < sum(map(bool, header)):
         raise CircuitsError(f"{path} uses a column name twice: {', '.join(header)}.")
 
-    reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, strict=True)
+    body, spaced = "\n".join(lines[start + 1 :]), f"{delimiter} " in lines[start]
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows = []
     try:
         for cells in reader:
