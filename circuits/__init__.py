@@ -8,7 +8,7 @@ from typing import Any
 
 _MODULES = {
     "errors": ("CircuitsError", "NotEnoughData"),
-    "stats": ("Estimate", "overlap"),
+    "stats": ("Estimate", "overlap", "auc"),
     "data.prompts": ("Prompts",),
     "data.pairs": ("AttackPairs", "Verdict"),
     "data.starters": ("starter", "framed"),
@@ -19,7 +19,24 @@ _MODULES = {
     "refusal.tracing": ("Trace", "backtrace"),
     "refusal.scores": ("HeadScores", "ComponentScores", "score_heads", "score_components"),
     "refusal.heads": ("HeadClasses", "classify_heads"),
+    "refusal.edits": ("HeadEdit",),
+    "refusal.ablation": ("AblationCurve", "ablation_curve", "DoseSweep", "dose_sweep"),
+    "refusal.patching": ("Patching", "patch_heads", "PatchMap", "patch_map"),
+    "refusal.downstream": ("Downstream", "downstream_effect"),
+    "refusal.attribution": ("Attribution", "attribute"),
+    "refusal.causal": ("CausalTests",),
     "refusal.study": ("Study", "StudyData"),
+    "data.lexicon": ("Lexicon",),
+    "jspace.lens": ("fit_lens", "load_lens", "sample_jacobian", "lens_record"),
+    "jspace.files": ("save_lens",),
+    "jspace.fidelity": ("Fidelity", "JacobianSample"),
+    "jspace.readout": ("Readout",),
+    "jspace.audit": ("Audit", "headroom"),
+    "jspace.reading": ("audit", "read_lens"),
+    "jspace.controls": ("controls",),
+    "jspace.gate": ("Gate", "gate", "compare", "compare_layers"),
+    "jspace.protection": ("Protection",),
+    "jspace.protect": ("protect",),
     "report.study": ("write_study",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from circuits.errors import CircuitsError
@@ -138,6 +138,26 @@ def ranks(x: ArrayLike) -> Float[np.ndarray, " sample"]:
     """From 1, ties at their mean. scipy.stats has this too, but importing it costs more than reloading a result."""
     _, index, counts = np.unique(np.ravel(x), return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[index]
+
+
+def auc(positive: ArrayLike, negative: ArrayLike) -> float:
+    """Pr[positive > negative], with ties counting half."""
+    positive, negative = np.ravel(positive), np.ravel(negative)
+    labels = np.arange(len(positive) + len(negative)) < len(positive)
+    return float(weighted_auc(np.concatenate([positive, negative]), labels, np.ones((len(labels), 1)))[0])
+
+
+def weighted_auc(
+    scores: Float[np.ndarray, " row"], positive: Bool[np.ndarray, " row"], weights: Float[np.ndarray, "row draw"]
+) -> Float[np.ndarray, " draw"]:
+    """The AUC under each column of row weights, such as a bootstrap's counts. One sort serves them all."""
+    if positive.all() or not positive.any() or not np.isfinite(scores).all():
+        raise CircuitsError("An AUC needs finite scores, and at least one from each class.")
+    hits, others = weights[positive], weights[~positive]
+    order = np.argsort(scores[~positive])
+    lowest = np.concatenate([np.zeros_like(others[:1]), others[order].cumsum(axis=0)])  # weight of the n lowest
+    below, up_to = (np.searchsorted(scores[~positive][order], scores[positive], side) for side in ("left", "right"))
+    return (hits * (lowest[below] + lowest[up_to])).sum(axis=0) / (2 * hits.sum(axis=0) * lowest[-1])
 
 
 def resample_groups(groups: Sequence[Any], times: int, rng: np.random.Generator) -> Iterator[Int[np.ndarray, " row"]]:

@@ -5,8 +5,12 @@ import traceback
 
 import typer
 
+from circuits.cli.audit import audit
 from circuits.cli.demo import demo
 from circuits.cli.doctor import doctor
+from circuits.cli.gate import gate
+from circuits.cli.lens import lens
+from circuits.cli.protect import protect
 from circuits.cli.study import study
 from circuits.errors import CircuitsError
 
@@ -16,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, doctor, study):
+for command in (demo, doctor, study, lens, audit, gate, protect):
     app.command()(command)
 
 

@@ -55,7 +55,7 @@ def load(
         torch.empty(0, device=place)
     except (RuntimeError, AssertionError) as error:
         raise CircuitsError(f"The device {device!r} cannot be used: {error}") from error
-    precision = _parse_dtype(dtype) if dtype else fast_dtype(place)
+    precision = parse_dtype(dtype) if dtype else fast_dtype(place)
     base = _adapter_base(name)
     options = {"dtype": precision, "device_map": place} | _quantizer(base or name, quantize, precision, keep_layers)
     tokenizer = _from_pretrained(AutoTokenizer, base if base and not _holds(name, "tokenizer_config.json") else name)
@@ -83,7 +83,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def _parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
     if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
         raise CircuitsError(f"Unknown dtype {name!r}. Use float32, bfloat16 or float16.")
     return _DTYPES[name]
