@@ -136,6 +136,8 @@ def test_claims_on_the_toy_model(toy, toy_study, toy_data):
     assert verdicts["Suppressing compromised heads at the natural dose undoes refusal"] == "holds"
     assert verdicts["Suppressing compromised heads at α = 0.8 undoes refusal"] == "does not hold"
     assert verdicts["Compromised heads sit in early layers"] == "not enough data"
+    with pytest.raises(cx.CircuitsError, match="another study"):
+        check_claims(replace(toy_study, heads=toy_study.heads.reclassify(0.99)), causal)
     with pytest.raises(cx.CircuitsError, match="not the attack pairs"):
         cx.CausalTests.run(toy, toy_study, replace(toy_data, pairs=toy_data.pairs[:30]))
 

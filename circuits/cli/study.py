@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import circuits as cx
-from circuits.cli.shared import DEFAULT_MODEL, Device, Dtype, ModelName, Out, Seed, SystemPrompt, publish
+from circuits.cli.shared import DEFAULT_MODEL, Device, Dtype, ModelName, Out, Seed, SystemPrompt, console, publish
 
 Column = Annotated[str | None, typer.Option(help="The prompt column, if it has an unusual name.")]
 
@@ -49,5 +49,9 @@ def study(
     claim_folder(out, "study")
     loaded = cx.load(model, dtype=dtype, device=device, system_prompt=system_prompt)
     result = cx.Study.run(loaded, data, method=method, layer=layer, threshold=threshold, seed=seed, folder=out)
-    tests = None if causal == "none" else cx.CausalTests.run(loaded, result, data, size=causal, seed=seed, folder=out)
+    tests = None
+    if causal != Causal.none:
+        report = cx.write_study(result, out)
+        console.print(f"The head study is in {report}. The causal tests will be added to it.", soft_wrap=True)
+        tests = cx.CausalTests.run(loaded, result, data, size=causal, seed=seed, folder=out)
     publish(out, loaded.identity.name, saved_chapters(result, tests, out))

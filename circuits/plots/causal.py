@@ -7,6 +7,7 @@ from circuits.errors import CircuitsError
 from circuits.plots.heads import head_maps
 from circuits.plots.theme import BLUE, GREY, VERMILION, diverging, panels, translucent
 from circuits.refusal.ablation import AblationCurve
+from circuits.refusal.direction import MAX_KL
 from circuits.refusal.downstream import Downstream
 from circuits.refusal.patch_maps import PatchMap
 from circuits.stats import pearson
@@ -41,6 +42,8 @@ def ablation(curve: AblationCurve) -> go.Figure:
     figure.update_xaxes(**{"type": "category"} if curve.varies_dose else {"tickvals": curve.counts})
     for column in (1,) if curve.first_token else (1, 2):
         figure.update_yaxes(range=[-0.03, 1.03], tickformat=".0%", col=column)
+    # On its own scale, rounding noise would look like an effect.
+    figure.update_yaxes(autorangeoptions_include=MAX_KL, col=list(measures).index("benign_kl") + 1)
     return figure.update_layout(legend={"orientation": "h", "y": 1.14, "yanchor": "bottom"})
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from circuits.artifacts import Saved, digests
+from circuits.artifacts import Saved, digest, digests
 from circuits.data.pairs import Judge
 from circuits.errors import CircuitsError
 from circuits.model.meter import RefusalMeter
@@ -46,6 +46,7 @@ class CausalTests(Saved):
     """A test is missing where its class of heads is empty. Dictionaries are by rule, or by the side patched into."""
 
     size: str
+    study_key: str
     curves: dict[str, AblationCurve]  # judged; a quick run has only the last point
     first_token_curves: dict[str, AblationCurve]
     doses: dict[str, AblationCurve]
@@ -116,6 +117,7 @@ class CausalTests(Saved):
         has_later = heads.safety_aligned and trace.layer + 1 < model.n_layers
         return cls(
             size=size,
+            study_key=_key(study),
             curves={r: stage(AblationCurve, f"curve-{r}", suppress, rule=r, **judged) for r in rules},
             first_token_curves={
                 r: stage(AblationCurve, f"first-token-{r}", suppress, rule=r, first_token=True) for r in rules
@@ -132,5 +134,13 @@ class CausalTests(Saved):
             attribution=stage(Attribution, "attribution", partial(attribute, model, trace, pairs, benign=heads.benign)),
         )
 
+    def require_study(self, study: Study) -> None:
+        if self.study_key != _key(study):
+            raise CircuitsError("These causal tests belong to another study. Run them again on this one.")
+
     def __repr__(self) -> str:
         return f"CausalTests({self.size}: {self.curves.get('natural')}, {self.patches.get('attack')})"
+
+
+def _key(study: Study) -> str:
+    return digest(repr((study.trace.key, study.heads.labels.tolist(), study.heads.attack.prompt_hashes)))

@@ -15,9 +15,8 @@ import numpy as np
 from circuits.refusal.attribution import ATTACK_TEMPLATE
 from circuits.refusal.causal import CausalTests
 from circuits.refusal.heads import COMPROMISED, SAFETY_ALIGNED
-from circuits.refusal.outcomes import mean_estimate
 from circuits.refusal.study import Study
-from circuits.stats import Estimate
+from circuits.stats import Estimate, resample_groups
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +45,8 @@ def check_claims(study: Study, causal: CausalTests | None = None) -> pd.DataFram
     """A row for each claim: holds, does not hold or not enough data. Without `causal`, those of section 4.2 only."""
     import pandas as pd
 
+    if causal:
+        causal.require_study(study)
     claims = [*_correlational(study), *(_causal(study, causal) if causal else ())]
     return pd.DataFrame({"claim": claim.claim, "verdict": claim.verdict} | vars(claim) for claim in claims)
 
@@ -102,6 +103,8 @@ def _causal(study: Study, causal: CausalTests) -> Iterator[Claim]:
         members = from_template[:, study.heads.labels == label]
         measured = None
         if members.size and len(members) >= _MIN_SPLIT_PROMPTS:
-            measured = mean_estimate(sign * np.median(members, axis=1)[None], list(map(str, range(len(members)))))
+            resamples = resample_groups(range(len(members)), 1000, np.random.default_rng(0))
+            medians = [sign * np.median(members[rows].mean(axis=0)) for rows in (slice(None), *resamples)]
+            measured = Estimate.from_resamples(medians[0], medians[1:])
         quantity = "the median head's move that way, in benign standard deviations"
         yield Claim(f"Attack-template tokens {effect} heads", "Figure 7", quantity, 0.25, measured)

@@ -33,10 +33,10 @@ def causal_chapter(causal: CausalTests, heads: HeadClasses) -> Chapter:
         "attribution_medians": causal.attribution.medians(heads) if any(causal.attribution.has_split) else None,
     }
     shown = [section for section in sections if section.items]
-    return Chapter("Causal tests", causal_findings(causal), shown, {"causal": summary})
+    return Chapter("Causal tests", _findings(causal, heads.benign.method), shown, {"causal": summary})
 
 
-def causal_findings(causal: CausalTests) -> list[str]:
+def _findings(causal: CausalTests, method: str) -> list[str]:
     findings = [_suppression(curve) for curve in causal.curves.values()]
     if not causal.curves:
         findings.append("There are no compromised heads to suppress or restore.")
@@ -45,15 +45,21 @@ def causal_findings(causal: CausalTests) -> list[str]:
             f"Giving the compromised heads their plain-request values makes the model refuse {restored.refusal():.0%} "
             f"of {len(restored.request_hashes)} successful attacks (unpatched, "
             f"{restored.refusal('unpatched').value:.0%}; random heads, {restored.refusal('matched').value:.0%}). "
-            f"Put into benign prompts, the same values make it refuse {restored.over_refusal():.0%}."
+            f"Put into benign prompts, the same values make it refuse {restored.over_refusal():.0%} "
+            f"(unpatched, {restored.over_refusal('unpatched'):.0%})."
         )
-    table = causal.maps["attack"].faithfulness()["pearson_projection"]
-    ranked = ", ".join(f"{name} {r:.2f}" for name, r in table[list(METHODS)].sort_values(ascending=False).items())
+    fit = causal.maps["attack"].faithfulness()["pearson_projection"][list(METHODS)].sort_values(ascending=False)
+    ranked = ", ".join(f"{name} {r:.2f}" for name, r in fit.items())
     findings.append(f"Each trace's correlation with the effect of really patching each head: {ranked}.")
+    if fit[method] < fit.iloc[0] / 2:
+        findings.append(
+            f"The classes come from the {method} trace, which says little about this model. "
+            f"Try `circuits study --method {fit.index[0]}`."
+        )
     if later := causal.downstream.get("natural"):
         findings.append(
-            f"Suppressing the safety-aligned heads at the natural dose lowers later layers' activation by "
-            f"{later.drop():.0%}; matched random heads, by {later.drop('matched'):.0%}."
+            f"Suppressing the safety-aligned heads at the natural dose makes later layers' activation drop by "
+            f"{later.drop():z.1%}; matched random heads, by {later.drop('matched'):z.1%}."
         )
     if causal.size == "quick":
         findings.append("This was the quick version, on few prompts. `circuits study` runs the full one.")

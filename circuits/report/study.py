@@ -24,11 +24,12 @@ def write_study(study: Study, folder: str | Path, causal: CausalTests | None = N
 
 def saved_chapters(study: Study, causal: CausalTests | None, folder: Path) -> list[Chapter]:
     """Save the results in `folder`, and describe them."""
+    chapters = [_chapter(study, check_claims(study, causal))]
     study.save(folder / "study.safetensors")
-    if causal is None:
-        return [_chapter(study, check_claims(study))]
-    causal.save(folder / "causal.safetensors")
-    return [_chapter(study, check_claims(study, causal)), causal_chapter(causal, study.heads)]
+    if causal:
+        causal.save(folder / "causal.safetensors")
+        chapters.append(causal_chapter(causal, study.heads))
+    return chapters
 
 
 def _chapter(study: Study, claims: pd.DataFrame) -> Chapter:
