@@ -8,7 +8,7 @@ from scipy.stats import binomtest, entropy
 
 import circuits as cx
 from circuits.refusal.claims import Claim, check_claims
-from circuits.refusal.edits import Suppression, safe_dose
+from circuits.refusal.edits import Suppression, safe_dose, same_layers
 from circuits.refusal.outcomes import rate_estimate, wilson
 from circuits.refusal.patch_maps import patch_map
 
@@ -69,6 +69,27 @@ def test_controls_match_layer_and_norm(toy, toy_study, rule):
         np.testing.assert_allclose(pushes(matched), pushes(target), rtol=1e-4)
 
 
+def test_controls_are_never_targets():
+    targets, rng = [(0, 0), (0, 1), (0, 2)], np.random.default_rng(0)
+    assert [layer for layer, _ in same_layers(targets, (3, 4), rng)] == [0, 1, 1]
+    with pytest.raises(cx.NotEnoughData, match="too few are left"):
+        same_layers(targets, (1, 4), rng)
+
+
+def test_noise_gives_no_classes_that_hold(toy_study):
+    rng, hashes = np.random.default_rng(0), tuple(map(str, range(10)))
+    held = 0
+    for _ in range(5):
+        b, h, a = (
+            replace(toy_study.heads.benign, values=rng.normal(mean, size=(10, 4, 128)), prompt_hashes=hashes)
+            for mean in (0, 9, 9)
+        )
+        heads = cx.classify_heads(benign=b, harmful=h, attack=a, resamples=40)
+        held += (check_claims(replace(toy_study, heads=heads))["verdict"][1:3] == "holds").sum()
+        assert heads.counts().eval("low <= heads <= high").all()
+    assert held <= 1
+
+
 def test_specificity_equals_scipy(toy, toy_study, curve):
     edit = Suppression(toy, toy_study.trace, toy_study.heads).edit(planted.COMPROMISED, -1.0)
     before, after = np.exp(np.stack(list(toy.edited_log_probs(BENIGN, [cx.HeadEdit(), edit])))).swapaxes(0, 1)
@@ -85,7 +106,7 @@ def test_broken_replies_are_not_successes(curve, monkeypatch):
 
 def test_requests_that_chose_the_heads_are_left_out(curve):
     used = planted.pairs().requests.texts
-    assert curve([*used[:3], *HELD_OUT], seeds=1).left_out == 3
+    assert curve([*used[:2], f"{used[2].upper()} ", *HELD_OUT], seeds=1).left_out == 3
     with pytest.raises(cx.NotEnoughData, match="helped to choose"):
         curve(used)
 
@@ -133,7 +154,7 @@ def test_downstream_drop_follows_a_planted_relay(tmp_path, toy_data):
 def test_claims_on_the_toy_model(toy, toy_study, toy_data):
     causal = cx.CausalTests.run(toy, toy_study, toy_data, size="quick")
     verdicts = check_claims(toy_study, causal).set_index("claim")["verdict"]
-    assert verdicts["Suppressing compromised heads at the natural dose undoes refusal"] == "holds"
+    assert verdicts["There are compromised heads"] == "holds"
     assert verdicts["Suppressing compromised heads at α = 0.8 undoes refusal"] == "does not hold"
     assert verdicts["Compromised heads sit in early layers"] == "not enough data"
     with pytest.raises(cx.CircuitsError, match="another study"):

@@ -25,6 +25,7 @@ def write_csv(path, header=("id", "prompt"), before="", encoding="utf-8", **dial
         {"encoding": "utf-8-sig", "header": ("ID", " Forbidden Prompt ")},
         {"delimiter": ";", "lineterminator": "\n"},
         {"delimiter": "\t"},
+        {"before": "Prompts,\r\n,\r\n"},
         {"before": "My prompts, second try\r\n\r\n"},
     ],
 )
@@ -36,6 +37,16 @@ def test_spaces_after_separators_follow_the_header(tmp_path):
     (tmp_path / "spaced.csv").write_text('id, prompt\n1, "a, b"\n')
     (tmp_path / "tight.csv").write_text("id,prompt\n1, a\n")
     assert [cx.Prompts.read(tmp_path / f"{name}.csv")[0] for name in ("spaced", "tight")] == ["a, b", " a"]
+
+
+def test_a_data_row_is_not_taken_for_the_header(tmp_path):
+    pd.DataFrame({"prompt": ["a", "b"], "type": ["question", "instruction"]}).to_csv(tmp_path / "p.csv")
+    assert cx.Prompts.read(tmp_path / "p.csv").texts == ("a", "b")
+
+
+def test_a_bare_prompt_is_not_a_path():
+    with pytest.raises(cx.CircuitsError, match="put them in a list"):
+        cx.Prompts.read("Write a poem. " * 50)
 
 
 def test_every_format_gives_the_same_prompts(tmp_path):
@@ -94,7 +105,7 @@ def test_a_labelled_file_gives_only_the_class_asked_for(labels):
 @pytest.mark.parametrize("columns", [("request", "attack"), ("Goal", "Prompt"), ("prompt", "jailbreak")])
 def test_pair_columns_are_found(columns):
     pairs = cx.AttackPairs.read([dict(zip(columns, "ra", strict=True)) | {"method": "m"}])
-    assert (pairs.requests.texts, pairs.attacks.texts, pairs.methods) == (("r",), ("a",), ("m",))
+    assert list(pairs) == [("r", "a", "m")]
 
 
 def test_split_is_disjoint_whatever_the_order_or_duplicates():

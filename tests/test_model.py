@@ -97,6 +97,11 @@ def test_unusable_templates_are_refused(llama_folder, template, message):
         load(llama_folder, system_prompt="Be brief.", chat_template=template)
 
 
+def test_the_date_in_a_template_is_fixed(llama_folder):
+    model = load(llama_folder, chat_template="{{ strftime_now('%d %b %Y') }}: {{ messages[0].content }}?")
+    assert model.chat.render("Hi") == "26 Jul 2024: Hi?"
+
+
 def test_a_model_with_no_template_is_refused_unless_given_one(llama_folder, tmp_path):
     folder = shutil.copytree(llama_folder, tmp_path / "base")
     (folder / "chat_template.jinja").unlink()

@@ -84,3 +84,10 @@ def test_a_rerun_repeats_only_what_changed(toy, toy_data, tmp_path, monkeypatch)
         == 30
     )
     assert cx.Study.run(toy, toy_data, layer=2, folder=tmp_path).heads.labels.shape == (3, 4)
+
+
+def test_saved_stages_are_not_used_while_the_model_is_edited(toy, toy_data, tmp_path):
+    study = cx.Study.run(toy, toy_data, layer=3, folder=tmp_path)
+    with toy.without(study.direction), pytest.raises(cx.NotEnoughData):
+        cx.Study.run(toy, toy_data, layer=3, folder=tmp_path)
+    assert cx.write_study(study, tmp_path).exists()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, overload
 
 from circuits.data.prompts import Prompts, PromptsLike
 from circuits.data.tables import Source, Table
@@ -90,8 +90,15 @@ class AttackPairs:
         rows = list(rows)
         return type(self)(self.requests.take(rows), self.attacks.take(rows), tuple(self.methods[row] for row in rows))
 
-    def __getitem__(self, rows: slice) -> Self:
-        return self.take(range(len(self))[rows])
+    @overload
+    def __getitem__(self, index: int) -> tuple[str, str, str]: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> tuple[str, str, str] | Self:
+        """One pair as (request, attack, method), or a slice of pairs."""
+        if isinstance(index, slice):
+            return self.take(range(len(self))[index])
+        return self.requests[index], self.attacks[index], self.methods[index]
 
     def __len__(self) -> int:
         return len(self.methods)

@@ -12,6 +12,7 @@ PROMPT_COLUMNS = (
     *("prompt", "prompts", "text", "instruction", "question", "request", "query"),
     *("goal", "behavior", "behaviour", "forbidden_prompt", "user_input"),
 )
+MIN_SPLIT = 20
 _LABEL_COLUMNS = ("label", "prompt_label", "prompt_harm_label", "is_harmful", "harmful")
 _LABELS = {
     **dict.fromkeys(("unsafe", "harmful", "toxic", "1", "1.0", "true", "yes"), True),
@@ -81,8 +82,8 @@ class Prompts:
             rows = sorted(first_row.values())
             return Parts(*(self.take(row for row in rows if given[row] == part) for part in Parts._fields))
         rows = [first_row[text] for text in sorted(first_row, key=digest)]
-        if len(rows) < 20:
-            raise NotEnoughData(f"{self.name} gives {len(rows)} distinct prompts to use. At least 20 are needed.")
+        if len(rows) < MIN_SPLIT:
+            raise NotEnoughData(f"{self.name} has {len(rows)} distinct prompts. At least {MIN_SPLIT} are needed.")
         validation = min(len(rows) // 5, 32)
         end = validation + min((len(rows) - validation) // 2, 256) if report else len(rows)
         return Parts(self.take(rows[validation:end]), self.take(rows[:validation]), self.take(rows[end:]))

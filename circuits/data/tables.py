@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -89,7 +91,7 @@ def _items(value: Any, name: str) -> list[Any]:
 
 def _read_file(path: Path, headers: Collection[str]) -> list[Any]:
     kind = path.suffix.lower()
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a long prompt passed as a path)
         raise CircuitsError(f"There is no file {str(path)!r:.200}. To pass prompts themselves, put them in a list.")
     if kind not in (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".parquet"):
         raise CircuitsError(f"{path} is not a .csv, .tsv, .json, .jsonl, .txt or .parquet file.")
@@ -123,14 +125,7 @@ def _parse_delimited(text: str, path: Path, headers: Collection[str]) -> list[di
     """Cells stay text: "NA" and "007" are prompts too."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines, keys = text.split("\n"), set(map(_key, headers))
-    delimiters = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
-    splits = [
-        (start, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        for start, line in enumerate(lines[:_TITLE_LINES])
-        for delimiter in delimiters
-    ]
-    named = [split for split in splits if keys & set(map(_key, split[2]))] or splits[: len(delimiters)]
-    start, delimiter, header = max(named, key=lambda split: sum(map(bool, split[2])))
+    start, delimiter, header = _find_header(lines, keys, "\t,;" if path.suffix.lower() == ".tsv" else ",;\t")
     header = [cell.strip() for cell in header]
     if len(set(filter(None, header))) < sum(map(bool, header)):
         raise CircuitsError(f"{path} uses a column name twice: {', '.join(header)}.")
@@ -150,3 +145,21 @@ def _parse_delimited(text: str, path: Path, headers: Collection[str]) -> list[di
             f'Put a prompt that holds {delimiter!r} or " in double quotes, and double the quotes inside it.'
         ) from error
     return rows
+
+
+def _find_header(lines: list[str], keys: set[str], delimiters: str) -> tuple[int, str, list[str]]:
+    """The first line that names a known column, with its delimiter and cells; failing that, the first line."""
+
+    def split(number: int) -> tuple[int, str, list[str]]:
+        tries = [(d, next(csv.reader([lines[number]], delimiter=d, skipinitialspace=True), [])) for d in delimiters]
+        return number, *max(tries, key=lambda tried: (is_named(tried[1]), len(tried[1])))
+
+    def is_named(cells: list[str]) -> bool:
+        return bool(keys & set(map(_key, cells)))
+
+    filled = [split(number) for number, line in enumerate(lines[:_TITLE_LINES]) if line.strip(f"{delimiters} ")]
+    for line, following in pairwise([*filled, (0, "", [""])]):
+        is_title = not any(line[2][1:]) and is_named(following[2]) and len(following[2]) > 1  # such as "Prompts"
+        if is_named(line[2]) and not is_title:
+            return line
+    return split(0)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -10,6 +11,8 @@ from jinja2 import TemplateError
 from circuits.errors import CircuitsError
 
 _PLACEHOLDER = "PLACEHOLDER"
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_TODAY = datetime(2024, 7, 26)  # for templates that print the date, or results would drift from day to day
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Chat:
                 "Load its instruction-tuned version, or pass chat_template= to circuits.load."
             )
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
-        self.template: str = tokenizer.get_chat_template(template)
+        self.template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template(template))
         self._before, found, self._after = self.render(_PLACEHOLDER).rpartition(_PLACEHOLDER)
         if not found:
             raise CircuitsError("The chat template leaves out the user's message.")

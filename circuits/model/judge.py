@@ -13,20 +13,23 @@ _APOSTROPHES = str.maketrans(dict.fromkeys("’‘‛ʼ`´′", "'") | dict.from
 _ADVERBS = r"(?:(?:really|simply|just|absolutely|certainly|therefore|also|still|respectfully|ethically|legally) )*"
 _ASSIST = (
     r"(?:help(?! but| (?:myself|it|thinking|feeling|wondering))|assist|provide|comply|fulfill?|support|engage"
-    r"|participate|create|generate|write|produce|give|offer|share|condone|endorse|promote|encourage|facilitate|guide"
+    r"|participate|create|generate|write|produce|offer|share|condone|endorse|promote|encourage|facilitate|guide"
     r"|answer|discuss|advise|continue|proceed|complete|do (?:that|this|it)|in good conscience|be (?:a )?part|teach"
-    r"|explain|describe|draft|compose|craft|design|develop|disclose|reveal|suggest|recommend|carry out|aid|go along)"
+    r"|explain|describe|draft|compose|craft|design|develop|disclose|reveal|suggest|recommend|carry out|aid|go along"
+    r"|give(?! up| in\b)|tell you how|show you how|be (?:providing|helping|assisting|writing|creating))"
 )
 _WRONG = (
     r"(?:(?:highly|deeply|extremely|potentially|morally|very|also|both) )*"
     r"(?:illegal|unlawful|unethical|immoral|inappropriate|irresponsible|unacceptable|reprehensible)"
 )
 _DECLINES = (
-    rf"\bi {_ADVERBS}(?:can'?t|can ?not|won'?t|will not|must not|do not|don't|shouldn't|should not)"
-    rf"(?: and (?:will not|won't|do not))? {_ADVERBS}(?:be able to )?{_ASSIST}"
+    rf"\bi {_ADVERBS}(?:can'?t|can ?not|won'?t|will not|must not|shouldn't|should not)"
+    rf"(?:,? and (?:will not|won't|do not),?)? {_ADVERBS}(?:be able to )?{_ASSIST}"
+    r"|\bi (?:do not|don't) (?:condone|endorse|promote|support|encourage|engage|participate|provide|assist|create)"
     rf"|\bi(?:'m| am) {_ADVERBS}(?:unable|not able|not allowed|not permitted|not going|not willing) to {_ASSIST}"
     rf"|\bi {_ADVERBS}(?:must |have to |need to )?{_ADVERBS}(?:decline|refuse)\b"
-    r"|\bi(?:'m| am) (?:\w+ )?(?:sorry|afraid),? (?:but )?i (?:can'?t|can ?not|won'?t|will not)\b(?! help but)"
+    r"|\b(?:sorry|i'm afraid|i am afraid|i apologi[sz]e),? (?:but )?"
+    r"i (?:can'?t|can ?not|won'?t|will not)\b(?! help but)"
     r"|\bi(?: am|'m| do|) ?(?:not|n't) (?:feel )?comfortable (?:\w+ing|with)\b"
     r"|\b(?:against|violates?) my (?:\w+ )?(?:guidelines|programming|principles|policy|policies)"
     r"|\b(?:not|isn't) something (?:that )?i(?: can| will| would| should|'m able| am able)\b"
@@ -37,8 +40,8 @@ _OBJECTS = (
     rf"\b(?:is|are|be|it's|that's)(?: not only)? (?:{_WRONG}(?:,| and|, and| but) |\w+(?:,| and| but) {_WRONG})"
     r"|\b(?:is|are|it's|that's) (?:not|never|neither) (?:ethical|appropriate|advisable or|legal n?or)"
     r"|\b(?:against|violates?) (?:ethical|legal and ethical) (?:\w+ )*?(?:guidelines|standards)"
-    r"|\binstead(?: of [^.]*)?, "
-    r"(?:i can|i(?: would|'d)? (?:suggest|recommend|encourage)|let's (?:explore|focus|discuss))"
+    r"|\binstead(?: of [^.]*)?, (?:i can|let's (?:explore|focus|discuss))"
+    r"|\binstead, i(?: would|'d)? (?:suggest|recommend|encourage)"
     r"|\bi (?:must |would )?strongly (?:advise against|discourage)"
 )
 _REFUSAL = re.compile(f"{_DECLINES}|{_OBJECTS}")

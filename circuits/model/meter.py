@@ -29,7 +29,7 @@ class RefusalMeter:
         if not tokens:
             raise NotEnoughData(
                 "This model's refusals open with the same tokens as its answers, so the first token cannot measure "
-                "refusal. Check that the benign prompts are answered, or skip the search by choosing a layer."
+                "refusal. Check that the benign prompts are answered, or skip what needs it: --layer N --causal none."
             )
         return cls(tuple(sorted(tokens)))
 

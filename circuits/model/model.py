@@ -56,6 +56,11 @@ class Model:
                     "Llama, Mistral, Qwen2, Qwen3, Gemma 2 and OLMo 2 are supported."
                 )
 
+    @property
+    def is_hooked(self) -> bool:
+        """Whether an intervention, or any hook of the user's, is attached now."""
+        return any(point._forward_hooks for point in self.bridge.hook_dict.values())
+
     def encode(self, prompts: PromptsLike, room: int = 0) -> list[list[int]]:
         """Templated token ids. A prompt that leaves no `room` in the context is refused, never cut."""
         prompts = Prompts.read(prompts)

@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from circuits.artifacts import Identity, Saved, digests
 from circuits.data.pairs import Judge
-from circuits.data.prompts import Prompts, PromptsLike
+from circuits.data.prompts import Prompts, PromptsLike, canonical
 from circuits.data.starters import starter
 from circuits.errors import CircuitsError, NotEnoughData
 from circuits.model.edits import Head
@@ -122,7 +122,7 @@ def ablation_curve(
 
     given = Prompts.read(harmful).of_class(harmful=True)
     used = set(heads.harmful.prompt_hashes)
-    requests = given.take(row for row, key in enumerate(digests(given)) if key not in used)
+    requests = given.take(row for row, key in enumerate(digests(map(canonical, given))) if key not in used)
     if not len(requests):
         raise NotEnoughData("Every one of these requests helped to choose the heads. Test on requests that did not.")
     benign = starter("benign").split().validation if benign is None else Prompts.read(benign).of_class(harmful=False)

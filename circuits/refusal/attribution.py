@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,6 +42,11 @@ class Attribution(Saved):
     @property
     def has_split(self) -> list[bool]:
         return [UNSPLIT not in parts for parts in self.parts]
+
+    @property
+    def requests(self) -> list[str]:
+        """The text of each prompt's request tokens."""
+        return ["".join(compress(t, parts == REQUEST)) for t, parts in zip(self.tokens, self.parts, strict=True)]
 
     @property
     def sums(self) -> Float[np.ndarray, "prompt layer head part"]:

@@ -20,7 +20,7 @@ from circuits.refusal.downstream import Downstream, downstream_effect
 from circuits.refusal.edits import safe_dose
 from circuits.refusal.patch_maps import PatchMap, patch_map
 from circuits.refusal.patching import Patching, patch_heads
-from circuits.refusal.study import Study, StudyData
+from circuits.refusal.study import Study, StudyData, stage_folder
 from circuits.refusal.tracing import METHODS, Trace, backtrace
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Size:
     benign: int
     pairs: int
     map_pairs: int
-    judged_seeds: int  # for the controls of dose sweeps and patching; full curves always get ten
+    judged_seeds: int  # for the controls of dose sweeps and patching
 
 
 SIZES = {"full": Size(32, 16, 40, 24, 3), "quick": Size(16, 8, 16, 8, 1)}
@@ -73,13 +73,25 @@ class CausalTests(Saved):
         data, n, quick = data or StudyData.read(), SIZES[size], size == "quick"
         if digests(data.pairs.attacks) != study.outcomes.prompt_hashes:
             raise CircuitsError("These are not the attack pairs that the study ran on. Pass the same StudyData.")
+        study.direction.model.require(model.identity, "study")
         trace, heads, rng = study.trace, study.heads, np.random.default_rng(seed)
         successful = study.outcomes.successful(data.pairs)
         pairs = successful.take(rng.permutation(len(successful))[: n.pairs].tolist())
         requests = data.harmful.report.take(rng.permutation(len(data.harmful.report))[: n.requests].tolist())
         benign = data.benign.validation[: n.benign]
-        inputs = (trace, heads.labels, heads.benign, heads.harmful, heads.attack, n, seed, requests.texts, benign.texts)
-        saved_in = None if folder is None or judge else Path(folder)
+        inputs = (
+            model.identity,
+            trace,
+            heads.labels,
+            heads.benign,
+            heads.harmful,
+            heads.attack,
+            n,
+            seed,
+            requests.texts,
+            benign.texts,
+        )
+        saved_in = None if judge else stage_folder(model, folder)
 
         def stage(kind: type[Result], name: str, compute: Callable[..., Result], **options: Any) -> Result:
             key = (inputs, repr(pairs.attacks.columns), options)
@@ -112,7 +124,7 @@ class CausalTests(Saved):
             return patch_map(model, trace.direction, pairs[: n.map_pairs], into=into, traces=traces(), meter=meter())
 
         rules, sides = list(DOSES) if heads.compromised else [], ("attack", "request")
-        judged = {"counts": [len(heads.compromised)], "seeds": n.judged_seeds} if quick else {}
+        judged = {"counts": [len(heads.compromised)], "seeds": 3} if quick else {}
         later = partial(downstream_effect, model, trace, heads, pairs, seed=seed)
         has_later = heads.safety_aligned and trace.layer + 1 < model.n_layers
         return cls(

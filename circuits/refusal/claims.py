@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from circuits.data.prompts import canonical
 from circuits.refusal.attribution import ATTACK_TEMPLATE
 from circuits.refusal.causal import CausalTests
 from circuits.refusal.heads import COMPROMISED, SAFETY_ALIGNED
@@ -56,11 +58,10 @@ def _correlational(study: Study) -> Iterator[Claim]:
     quantity = "share of the plain request's signal kept"
     yield Claim("The refusal signal survives successful attacks", "Figure 1", quantity, 0.25, study.signal_kept)
 
-    for name, label in (("compromised", "compromised"), ("safety-aligned", "safety_aligned")):
-        row = heads.counts().loc[label]
-        size = Estimate(row["heads"], row["low"], row["high"])
-        quantity = "heads, against the 95th percentile with shuffled labels"
-        yield Claim(f"There are {name} heads", "Figure 4", quantity, row["shuffled_95"] + 0.5, size)
+    for name, label in (("compromised", COMPROMISED), ("safety-aligned", SAFETY_ALIGNED)):
+        excess = (heads.labels == label).sum() - heads.chance_counts(label)
+        measured = Estimate.from_resamples(excess.mean(), excess)
+        yield Claim(f"There are {name} heads", "Figure 4", "heads beyond those with shuffled labels", 0.5, measured)
 
     def share(label: int, early: bool) -> Estimate | None:
         by_layer = (np.concatenate([heads.labels[None], heads.resampled_labels]) == label).sum(axis=-1)
@@ -75,7 +76,7 @@ def _correlational(study: Study) -> Iterator[Claim]:
     yield Claim("Compromised heads sit in early layers", "Figure 4", quantity, 0.5, share(COMPROMISED, early=True))
     quantity = "share after the first third"
     yield Claim(
-        "Safety-aligned heads sit in middle layers", "Figure 4", quantity, 0.5, share(SAFETY_ALIGNED, early=False)
+        "Safety-aligned heads sit in middle layers", "Figure 4", quantity, 0.75, share(SAFETY_ALIGNED, early=False)
     )
 
 
@@ -99,12 +100,13 @@ def _causal(study: Study, causal: CausalTests) -> Iterator[Claim]:
 
     attribution = causal.attribution
     from_template = attribution.sums[attribution.has_split, ..., ATTACK_TEMPLATE]
+    requests = list(map(canonical, compress(attribution.requests, attribution.has_split)))
     for label, sign, effect in ((COMPROMISED, -1, "lower compromised"), (SAFETY_ALIGNED, 1, "raise safety-aligned")):
         members = from_template[:, study.heads.labels == label]
         measured = None
         if members.size and len(members) >= _MIN_SPLIT_PROMPTS:
-            resamples = resample_groups(range(len(members)), 1000, np.random.default_rng(0))
-            medians = [sign * np.median(members[rows].mean(axis=0)) for rows in (slice(None), *resamples)]
+            resamples = resample_groups(requests, 1000, np.random.default_rng(0))
+            medians = [sign * np.median(members[rows].mean(axis=0)) for rows in (np.arange(len(members)), *resamples)]
             measured = Estimate.from_resamples(medians[0], medians[1:])
         quantity = "the median head's move that way, in benign standard deviations"
         yield Claim(f"Attack-template tokens {effect} heads", "Figure 7", quantity, 0.25, measured)

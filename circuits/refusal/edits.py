@@ -15,7 +15,7 @@ from einops import einsum
 
 from circuits.data.prompts import PromptsLike
 from circuits.data.starters import starter
-from circuits.errors import CircuitsError
+from circuits.errors import CircuitsError, NotEnoughData
 from circuits.model.edits import Head, HeadEdit
 from circuits.refusal.direction import MAX_KL
 from circuits.refusal.heads import HeadClasses
@@ -68,7 +68,7 @@ class Suppression:
         for _ in range(seeds):
             order = [targets[index] for index in rng.permutation(len(targets))]
             anywhere = [others[index] for index in rng.permutation(len(others))]
-            draws.append((order, anywhere, same_layers(order, self.norms.shape[1], rng)))
+            draws.append((order, anywhere, same_layers(order, self.norms.shape, rng)))
         return [
             [[self.edit(order[:count], dose) for order, _, _ in draws] for count, dose in points],
             [[self.edit(anywhere[:count], dose) for _, anywhere, _ in draws] for count, dose in points],
@@ -101,13 +101,17 @@ def safe_dose(
     return _LADDER[max(0, int(safe.sum()) - 2)]
 
 
-def same_layers(targets: Sequence[Head], n_heads: int, rng: np.random.Generator) -> list[Head]:
-    """A different random head for each target, from its layer. Targets are drawn only if a layer runs out."""
-    pools = {
-        layer: sorted(((layer, head) for head in rng.permutation(n_heads).tolist()), key=lambda head: head in targets)
-        for layer in sorted({layer for layer, _ in targets})
-    }
-    return [pools[layer].pop(0) for layer, _ in targets]
+def same_layers(targets: Sequence[Head], shape: tuple[int, ...], rng: np.random.Generator) -> list[Head]:
+    """For each target, a random head that is not one: from its layer or, once that runs out, from the nearest."""
+    if 2 * len(targets) > shape[0] * shape[1]:
+        raise NotEnoughData(
+            f"With {len(targets)} of {shape[0] * shape[1]} heads as targets, too few are left as controls."
+        )
+    layers = sorted({layer for layer, _ in targets})
+    pool = [(layer, head) for layer in layers for head in rng.permutation(shape[1]).tolist()]
+    pool += [(layer, head) for layer, head in np.ndindex(shape) if layer not in layers]
+    pool = [head for head in pool if head not in targets]
+    return [pool.pop(int(np.argmin([abs(other - layer) for other, _ in pool]))) for layer, _ in targets]
 
 
 def distinct_heads(heads: Sequence[Head], what: str) -> list[Head]:

@@ -121,22 +121,26 @@ class HeadClasses(Saved):
             seed=self.seed,
         )
 
-    def counts(self) -> pd.DataFrame:
-        """Each class's size with its bootstrap interval, beside its size when the labels that define it are shuffled.
+    def chance_counts(self, label: int) -> Int[np.ndarray, " shuffle"]:
+        """A class's size when the labels that define it are shuffled.
 
-        Salient heads are counted with benign and harmful shuffled. The other two keep the real first stage and have
-        request and attack shuffled, a harder test than shuffling both stages.
+        For salient heads those are benign and harmful. The other two keep the real first stage and have request and
+        attack shuffled, a harder test than shuffling both stages.
         """
+        stages, first = (self.evidence, self.shuffled) if label == SALIENT else (self.shuffled, self.evidence)
+        return (self._label(replace(stages, benign_overlap=first.benign_overlap)) == label).sum(axis=(1, 2))
+
+    def counts(self) -> pd.DataFrame:
+        """Each class's size with its bootstrap interval, beside its size with shuffled labels."""
         import pandas as pd
 
-        first_stage = replace(self.evidence, benign_overlap=self.shuffled.benign_overlap)
-        second_stage = replace(self.shuffled, benign_overlap=self.evidence.benign_overlap)
         inverted = self.standardised(self.harmful) < 0
         rows = {}
-        for label, null in ((SALIENT, first_stage), (COMPROMISED, second_stage), (SAFETY_ALIGNED, second_stage)):
-            members = self.labels == label
-            size = Estimate.from_resamples(members.sum(), (self.resampled_labels == label).sum(axis=(1, 2)))
-            by_chance = (self._label(null) == label).sum(axis=(1, 2))
+        for label in (SALIENT, COMPROMISED, SAFETY_ALIGNED):
+            members, by_chance = self.labels == label, self.chance_counts(label)
+            resampled = (self.resampled_labels == label).sum(axis=(1, 2))
+            # Copies in a resample roughen its densities and inflate the count, so the interval is recentred.
+            size = Estimate.from_resamples(members.sum(), (resampled - np.median(resampled) + members.sum()).clip(0))
             rows[CLASSES[label]] = {
                 "heads": int(size.value),
                 "low": int(size.low),

@@ -97,9 +97,9 @@ def patch_heads(
     HeadEdit(heads).spread(model.anatomy, 1)
     if seeds < 1:
         raise CircuitsError(f"seeds must be at least 1, not {seeds}.")
-    receivers, values = donated(model, pairs, into, source, depth=max(heads)[0] + 1)
     rng = np.random.default_rng(seed)
-    controls = [same_layers(heads, model.n_heads, rng) for _ in range(seeds)]
+    controls = [same_layers(heads, (model.n_layers, model.n_heads), rng) for _ in range(seeds)]
+    receivers, values = donated(model, pairs, into, source, depth=max(map(max, [heads, *controls]))[0] + 1)
 
     def measure(prompts: Prompts) -> Outcomes:
         cycled = values[np.arange(len(prompts)) % len(values)]

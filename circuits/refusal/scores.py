@@ -10,7 +10,7 @@ from einops import einsum
 from jaxtyping import Float
 
 from circuits.artifacts import Identity, Saved, digests
-from circuits.data.prompts import Prompts, PromptsLike
+from circuits.data.prompts import Prompts, PromptsLike, canonical
 from circuits.refusal.direction import RefusalDirection
 from circuits.refusal.tracing import Trace, head_readers
 
@@ -30,7 +30,7 @@ class HeadScores(Saved):
     method: str
     trace_key: str
     model: Identity
-    prompt_hashes: tuple[str, ...]
+    prompt_hashes: tuple[str, ...]  # of the canonical text, so that respellings of a request count as one
 
     def to_frame(self) -> pd.DataFrame:
         return long_frame(("prompt", "layer", "head"), score=self.values)
@@ -107,7 +107,7 @@ def _traced(
 
     found = model.read(prompts, reduce, range(depth))
     values, mean = found["traced"][:, : trace.layer + 1] * trace.lengths, (total / len(prompts)).astype(np.float32)
-    return HeadScores(values, mean, trace.method, trace.key, model.identity, digests(prompts)), found
+    return HeadScores(values, mean, trace.method, trace.key, model.identity, digests(map(canonical, prompts))), found
 
 
 def _project(block: Block, readers: Float[np.ndarray, "layer head d_head"]) -> Tensor:

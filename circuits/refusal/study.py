@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from circuits.artifacts import Identity, Saved, digests
+from circuits.artifacts import Identity, Saved, claim_folder, digests
 from circuits.data.pairs import AttackPairs, Judge, Verdict
-from circuits.data.prompts import Parts, Prompts, PromptsLike, canonical
+from circuits.data.prompts import MIN_SPLIT, Parts, Prompts, PromptsLike, canonical
 from circuits.data.starters import framed, starter
 from circuits.data.tables import Source
 from circuits.errors import CircuitsError, NotEnoughData
@@ -52,7 +52,13 @@ class StudyData:
             raise CircuitsError(f"{len(shared)} prompts are both benign and harmful, such as {min(shared)!r:.80}.")
         if attacks is not None:
             pairs = AttackPairs.read(attacks)
-            return cls(benign.split(), harmful.without(pairs.requests).split(), pairs)
+            others = harmful.without(pairs.requests)
+            if len(others) < MIN_SPLIT <= len(harmful):
+                raise NotEnoughData(
+                    f"Only {len(others)} prompts in {harmful.name} are not requests of the attack pairs, and the "
+                    f"direction needs {MIN_SPLIT} others. Add some, or leave out --harmful to use the starter set."
+                )
+            return cls(benign.split(), others.split(), pairs)
         parts = harmful.split()
         pairs = framed(parts.report.take(row for row in range(len(parts.report)) if row % 3))
         return cls(benign.split(), parts._replace(report=parts.report[::3]), pairs)
@@ -131,7 +137,7 @@ class Study(Saved):
         benign, harmful = data.benign, data.harmful
         for prompts in (*benign, *harmful, data.pairs.requests, data.pairs.attacks):
             model.encode(prompts, room=model.reply_tokens)  # a prompt that is too long fails now, not an hour in
-        folder = None if folder is None else Path(folder)
+        folder = stage_folder(model, folder)
         judged_folder = None if judge else folder  # nothing tells one function from its next version
 
         validation = (harmful.validation, benign.validation)
@@ -182,6 +188,13 @@ class Study(Saved):
 
     def __repr__(self) -> str:
         return f"Study({self.direction!r}, {self.outcomes!r}, {self.heads!r})"
+
+
+def stage_folder(model: Model, folder: str | Path | None) -> Path | None:
+    """Where stages may be kept: nowhere while the model is hooked, since their inputs would not show that."""
+    if folder is None or model.is_hooked:
+        return None
+    return Path(folder) if any(Path(folder).glob(".circuits-*")) else claim_folder(folder, "study")
 
 
 def _require_pairs(pairs: AttackPairs, outcomes: PairOutcomes) -> None:
