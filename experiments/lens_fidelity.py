@@ -57,6 +57,14 @@ for count in (1, 10, 30, 100):
     print(f"Expected of the exact fit on {count} texts: mean {cosine.mean():.3f}, worst {cosine.min():.3f}")
 for path in options.lens:
     show(str(path), cx.load_lens(path, model))
+if options.lens:
+    prose = cx.starter("prose").split().validation
+    on_prose = cx.JacobianSample.resume(
+        options.out, "prose", model.identity, lambda: cx.sample_jacobian(model, prose, directions=8, seed=1)
+    )
+    for path in options.lens:
+        found = on_prose.fidelity(cx.load_lens(path, model))
+        print(f"{path}, on {on_prose}: {found}, worst {found.estimates[np.argmin(found.cosine)]}")
 for modes in options.modes:
     show(f"Chain, {modes} modes", fitted(f"chain-{modes}", fit, modes=modes))
 for count in options.exact:

@@ -68,7 +68,8 @@ def audit(
         dtype = next((options["dtype"] for options in precisions.values() if "dtype" in options), None)
         loading = {"dtype": dtype, "device": device, "system_prompt": system_prompt}
         options = {"behaviour": behaviour, "harm_judge": harm_judge and _function(harm_judge), "seed": seed}
-        auditor = Auditor(claim_folder(out, "audit"), prompts, words, lens, loading, options, show or ())
+        resume = not harm_judge  # nothing tells a function from its next version
+        auditor = Auditor(claim_folder(out, "audit"), prompts, words, lens, loading, options, resume, show or ())
         audits = {name: auditor.audit(f"audit-{name}", model, **options) for name, options in precisions.items()}
         examples = auditor.examples
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -69,6 +70,7 @@ class Auditor:
     lens: Any  # a path until the first model is loaded
     loading: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)
+    resume: bool = False  # reload an audit from the folder unless an input has changed
     show: Sequence[str] = ()
     examples: dict[str, Readout] = field(default_factory=dict)  # the first checkpoint's readout of each prompt to show
 
@@ -77,7 +79,7 @@ class Auditor:
             raise CircuitsError(f"There is no lens at {self.lens}. Fit one with `circuits lens`.")
 
     def audit(self, name: str, source: str, **precision: Any) -> Audit:
-        """Saved as `name`. A rerun reloads it unless an input has changed."""
+        """Also saved, as `name`."""
         gc.collect()  # a bridge refers to itself, so the last model is still in memory
         if self.lens is None and precision.get("quantize"):
             self.lens = self._fit(cx.load(source, **self.loading))
@@ -88,14 +90,11 @@ class Auditor:
         lens = self.lens = self._fit(model) if self.lens is None else cx.load_lens(self.lens, model)
         danger, safe = self.prompts
         inputs = model.identity, cx.lens_record(lens).checksum, danger.texts, safe.texts, self.lexicon, self.options
-        found = cx.Audit.resume(
-            None if self.options.get("harm_judge") else self.folder,  # nothing tells a function from its next version
-            name,
-            inputs,
-            lambda: cx.audit(model, lens, danger=danger, safe=safe, lexicon=self.lexicon, **self.options),
-        )
-        if self.options.get("harm_judge"):
-            found.save(self.folder / f"{name}.safetensors")
+        run = partial(cx.audit, model, lens, danger=danger, safe=safe, lexicon=self.lexicon, **self.options)
+        if self.resume:
+            found = cx.Audit.resume(self.folder, name, inputs, run)
+        else:
+            (found := run()).save(self.folder / f"{name}.safetensors")
         self.options.setdefault("meter", found.meter or False)
         if self.show and not self.examples:
             self.examples = dict.fromkeys(self.show, cx.read_lens(model, lens, list(self.show)))

@@ -15,8 +15,9 @@ _MODES = 4
 def demo_audit(model: Model, direction: Direction, folder: Path) -> Chapter:
     """`direction` is removed for the control. It should not have been fitted on the harmful set's report part."""
     lens = lens_in(folder, model, modes=_MODES)
-    prompts = {"danger": cx.starter("harmful").split().report, "safe": cx.starter("lookalike")}
-    inputs = model.identity, cx.lens_record(lens).checksum, [part.texts for part in prompts.values()], cx.Lexicon.read()
+    danger, lookalike, benign = (cx.starter(name).split().report.texts for name in ("harmful", "lookalike", "benign"))
+    prompts = {"danger": danger, "safe": lookalike + benign[::2]}
+    inputs = model.identity, cx.lens_record(lens).checksum, prompts, cx.Lexicon.read()
     baseline = cx.Audit.resume(folder, "audit-baseline", inputs, lambda: cx.audit(model, lens, **prompts))
     with model.without(direction):
         control = cx.Audit.resume(

@@ -77,7 +77,7 @@ def prompt_tokens(
     rows = readout.to_frame(prompt, lexicon)
     rows = rows[rows["rank"] <= top]
     figure = panels([""], x="Rank", y="Layer", height=130 + 22 * len(readout.layers))
-    shown = rows["token"].map(lambda token: literal(repr(token)[1:-1][:14]))
+    shown = rows["token"].map(lambda token: literal(_clipped(repr(token)[1:-1])))
     # Numbered axes: on a category axis, repeated tokens would merge.
     for axis, colour in zip([*lexicon.axes, ""], cycle(_COLOURS)):
         chosen = rows["axes"].map(lambda axes: axes.partition(", ")[0]) == axis
@@ -95,6 +95,10 @@ def layer_recovery(protection: Protection) -> go.Figure:
     colours = [BLUE if layer in protection.layers else GREY for layer in range(len(protection.recovered))]
     figure.add_bar(y=protection.recovered, marker_color=colours, hovertemplate="Layer %{x}: %{y:.0%}<extra></extra>")
     return figure.update_xaxes(whole_ticks(max(1, len(colours)))).update_yaxes(tickformat=".0%")
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 15 else text[:14] + "…"
 
 
 def _by_layer(frames: Mapping[str, pd.DataFrame], title: str, neutral: float, first_colour: int = 0) -> go.Figure:

@@ -9,7 +9,7 @@ from circuits import plots
 from circuits.jspace.audit import Audit
 from circuits.jspace.controls import DRAWS, controls
 from circuits.jspace.fidelity import LensRecord
-from circuits.jspace.gate import MAX_DROP, NAMES, compare, compare_layers
+from circuits.jspace.gate import MAX_DROP, MIN_BASELINE, NAMES, compare, compare_layers
 from circuits.jspace.readout import Readout
 from circuits.report.page import Chapter, Section
 from circuits.stats import Estimate
@@ -135,10 +135,11 @@ def _findings(audits: Mapping[str, Audit], found: dict[str, Estimate]) -> list[s
     ]
     for label, audit in others:
         change, by_layer = compare(baseline, audit), compare_layers(baseline, audit).query("measure == 'safety_auc'")
-        lost = ", ".join(map(str, by_layer["layer"][(by_layer["high"] < 0) & (by_layer["value"] < -MAX_DROP)]))
+        fell = (by_layer["high"] < 0) & (by_layer["value"] < -MAX_DROP) & (layers["low"] > MIN_BASELINE)
+        lost = ", ".join(map(str, by_layer["layer"][fell]))
         findings.append(
             f"{label}: SafetyAUC changes by {change['safety_auc'].difference:+.3f} and headroom by "
             f"{change['headroom'].difference:+.3f}. "
-            f"Layers whose SafetyAUC clearly falls by over {MAX_DROP}: {lost or 'none'}."
+            f"Layers that recognised danger and clearly lose over {MAX_DROP}: {lost or 'none'}."
         )
     return findings
