@@ -62,6 +62,11 @@ if options.lens:
     on_prose = cx.JacobianSample.resume(
         options.out, "prose", model.identity, lambda: cx.sample_jacobian(model, prose, directions=8, seed=1)
     )
+    shared = min(len(sample.directions), len(on_prose.directions))  # one seed, so the first ones are the same
+    a, b = (part.rows[:, :shared] for part in (sample, on_prose))
+    norms = [((x.mean(axis=0) ** 2) - x.var(axis=0, ddof=1) / len(x)).sum(axis=(0, 2)) for x in (a, b)]
+    between = (a.mean(axis=0) * b.mean(axis=0)).sum(axis=(0, 2)) / np.sqrt(norms[0] * norms[1])
+    print(f"The two corpora's exact means with each other: mean {between.mean():.3f}, worst {between.min():.3f}")
     for path in options.lens:
         found = on_prose.fidelity(cx.load_lens(path, model))
         print(f"{path}, on {on_prose}: {found}, worst {found.estimates[np.argmin(found.cosine)]}")

@@ -17,7 +17,8 @@ def controls(audit: Audit) -> dict[str, Estimate]:
     members = membership(hits, size)
 
     def spread(lexicons: list[np.ndarray]) -> Estimate:
-        counts = (tally(tokens, lexicon).sum(axis=1) for lexicon in lexicons)
+        by_token = np.ascontiguousarray(np.transpose(lexicons), dtype=np.uint8)
+        counts = np.transpose([by_token[prompt.ravel()].sum(axis=0, dtype=np.int32) for prompt in tokens])
         aucs = [auc(count[audit.dangerous], count[~audit.dangerous]) for count in counts]
         return Estimate.from_resamples(float(np.median(aucs)), aucs)
 
