@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from circuits import plots
 from circuits.artifacts import Identity
-from circuits.jspace.gate import PASS, Gate
+from circuits.jspace.gate import NAMES, PASS, Gate
 from circuits.jspace.protection import Protection
 from circuits.report.page import Chapter, Section, cells
 
@@ -70,10 +70,10 @@ def protection_chapter(protection: Protection) -> Chapter:
     )
     ranking = [plots.layer_recovery(protection)] if protection.recovered else []
     sections = [
-        Section("The configuration", [Markup("<pre>{}</pre>").format(protection.config)]),
+        Section("The configuration", [Markup('<pre style="white-space: pre-wrap">{}</pre>').format(protection.config)]),
         Section("Confirmation: no layer kept", [_RULE, gate_table(before)]),
         Section("Confirmation: the reloaded model", [gate_table(after)]),
-        Section("The search", [*ranking, protection.to_frame()]),
+        Section("The search", [*ranking, protection.to_frame().rename(columns=NAMES)]),
     ]
     summary = {
         name: getattr(protection, name) for name in ("status", "layers", "settings", "weight_bytes", "recovered")
