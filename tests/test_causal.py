@@ -10,7 +10,6 @@ import circuits as cx
 from circuits.refusal.claims import Claim, check_claims
 from circuits.refusal.edits import Suppression, safe_dose, same_layers
 from circuits.refusal.outcomes import rate_estimate, wilson
-from circuits.refusal.patch_maps import patch_map
 
 HELD_OUT, BENIGN = planted.prompts("bad", 24, 7), planted.prompts("good", 8, 8)
 
@@ -129,7 +128,7 @@ def test_patch_map_shows_the_planted_effects(toy, toy_study, meter):
     traces = [
         cx.backtrace(toy, toy_study.direction, method, prompts=HELD_OUT) for method in ("ov", "direct", "gradient")
     ]
-    result = patch_map(toy, toy_study.direction, planted.pairs(), traces=traces, meter=meter)
+    result = cx.patch_map(toy, toy_study.direction, planted.pairs(), traces=traces, meter=meter)
     expected = np.zeros((4, 4))
     expected[0, 1], expected[1, 2], expected[2, 3] = 2, 2, -1
     np.testing.assert_allclose(result.projection, expected, atol=0.05)

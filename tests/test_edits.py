@@ -6,7 +6,6 @@ from tiny import PROMPTS
 
 import circuits as cx
 from circuits.model.meter import RefusalMeter
-from circuits.refusal.patch_maps import patch_map
 
 HEADS = [(0, 1), (2, 0), (2, 3)]
 
@@ -41,6 +40,14 @@ def test_edited_first_token_equals_plain_transformers(model, plain, monkeypatch)
     edits = random_edits(model)
     expected = reference(model, plain, edits, lambda text: plain.run(text)["logits"].log_softmax(-1).numpy())
     np.testing.assert_allclose(torch.stack(list(model.edited_log_probs(PROMPTS, edits))), expected, atol=2e-4)
+
+
+def test_transformer_lens_hooks_are_refused_on_packed_prompts(llama):
+    with (
+        llama.bridge.hooks(llama.hooks(cx.HeadEdit.zero(HEADS[:1]))),
+        pytest.raises(cx.CircuitsError, match="own calls"),
+    ):
+        llama.next_token(PROMPTS)
 
 
 def test_zeroing_a_head_equals_zeroing_its_output_weights(model, folder):
@@ -81,7 +88,7 @@ def test_edits_that_do_not_fit_are_refused(llama, edit):
 def test_patch_map_and_its_estimate_equal_plain_transformers(model, plain):
     direction = cx.RefusalDirection.fit(model, harmful=PROMPTS[:3], benign=PROMPTS[5:], layer=1)
     pairs, meter = cx.AttackPairs(PROMPTS[:2], PROMPTS[5:], ("a", "b")), RefusalMeter((40, 41))
-    found = patch_map(model, direction, pairs, meter=meter)
+    found = cx.patch_map(model, direction, pairs, meter=meter)
 
     def effect(share):
         changes = []

@@ -9,10 +9,12 @@ def demo(
 ) -> None:
     """Run the toolkit on the starter sets, and write one report."""
     from circuits.artifacts import claim_folder
+    from circuits.cli.demo_audit import demo_audit
     from circuits.report.study import saved_chapters
 
     claim_folder(out, "demo")
     loaded = cx.load(model, dtype=dtype, device=device)
     study = cx.Study.run(loaded, folder=out)
     causal = cx.CausalTests.run(loaded, study, size="quick", folder=out)
-    publish(out, loaded.identity.name, saved_chapters(study, causal, out))
+    chapters = [*saved_chapters(study, causal, out), demo_audit(loaded, study.direction, out)]
+    publish(out, loaded.identity.name, chapters)

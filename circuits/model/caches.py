@@ -1,6 +1,7 @@
-"""The runner's two key-value caches. Attention calls `update` with its new keys and values, and gets all of them."""
+"""The runner's key-value caches."""
 
 from collections import defaultdict
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,6 +10,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 KeysOrValues = Float[Tensor, "row kv_head position d_head"]
+
+
+class Cache(Protocol):
+    def update(self, keys: KeysOrValues, values: KeysOrValues, layer: int) -> tuple[KeysOrValues, KeysOrValues]:
+        """Attention hands over its new keys and values, and gets all that it may attend to."""
 
 
 class PathCache:
@@ -35,31 +41,16 @@ class PathCache:
 
 
 class RowCache:
-    """For decoding: a left-padded row a sequence, allocated once with `room` for the tokens to come.
+    """For one step at the last token: a left-padded row a prompt, copied from the tree's nodes."""
 
-    Attention gets the whole allocation, its unused end masked: a slice would be copied on every step.
-    """
-
-    def __init__(self, nodes: list[Tensor], paths: Int[np.ndarray, "row position"], room: int) -> None:
-        self.rows, self.length = paths.shape
-        self.capacity = self.length + room
-        self.layers: list[Float[Tensor, "2 row kv_head position d_head"]] = []
-        for both in nodes:
-            layer = both.new_zeros(2, self.rows, both.shape[1], self.capacity, both.shape[3])
-            layer[:, :, :, : self.length] = rearrange(both[:, :, paths], "two head row at d -> two row head at d")
-            self.layers.append(layer)
+    def __init__(self, nodes: list[Tensor], paths: Int[np.ndarray, "row position"]) -> None:
+        self.length = paths.shape[1] + 1
+        index = np.pad(paths, ((0, 0), (0, 1)))  # the step overwrites that last place
+        self.layers: list[Float[Tensor, "2 row kv_head position d_head"]] = [
+            rearrange(both[:, :, index], "two head row at d -> two row head at d").contiguous() for both in nodes
+        ]
 
     def update(self, keys: KeysOrValues, values: KeysOrValues, layer: int) -> tuple[KeysOrValues, KeysOrValues]:
-        both = self.layers[layer][:, : self.rows]
-        both[:, :, :, self.length] = torch.stack([keys, values])[:, :, :, 0]
+        both = self.layers[layer]
+        both[:, :, :, -1:] = torch.stack([keys, values])
         return both[0], both[1]
-
-    def keep(self, rows: Bool[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
-        """Drop finished rows by moving the last live ones into their places. Returns the new order."""
-        self.rows = int(rows.sum())
-        holes, movers = np.flatnonzero(~rows[: self.rows]), self.rows + np.flatnonzero(rows[self.rows :])
-        for layer in self.layers:
-            layer[:, holes, :, : self.length] = layer[:, movers, :, : self.length]
-        order = np.arange(self.rows)
-        order[holes] = movers
-        return order

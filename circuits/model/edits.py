@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from circuits.model.anatomy import Anatomy, Hooks
 
 Head = tuple[int, int]  # layer, head
+
+_IN_RUNNER = ContextVar("in_runner", default=False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Conditions:
     """Edits that each of a set of prompts is run under."""
 
     def __init__(self, anatomy: Anatomy, edits: Sequence[HeadEdit], prompts: int) -> None:
+        if not len(edits):
+            raise CircuitsError("There are no edits to run. HeadEdit() is the unedited model.")
         self.anatomy, self.edits = anatomy, edits
         self._vectors = [edit.spread(anatomy, prompts) for edit in edits]
 
@@ -83,10 +89,22 @@ class Conditions:
         return [(layer, "z", partial(apply, layer)) for layer in add]
 
 
+@contextmanager
+def running() -> Iterator[None]:
+    """Marks the runner's own passes, where a position in the batch is not a position in a prompt."""
+    token = _IN_RUNNER.set(True)
+    try:
+        yield
+    finally:
+        _IN_RUNNER.reset(token)
+
+
 def lens_hooks(anatomy: Anatomy, edit: HeadEdit, position: int) -> list[tuple[str, Any]]:
     """An edit in TransformerLens's own form, for `run_with_hooks` and `bridge.hooks`."""
 
     def apply(layer: int, z: Tensor, hook: Any) -> Tensor | None:
+        if _IN_RUNNER.get():
+            raise CircuitsError("model.hooks is for your own calls on model.bridge. Here, use model.edited_replies.")
         if z.shape[1] == 1:  # a cached decoding step: the edit is already in the keys and values
             return z
         rows = np.arange(len(z))

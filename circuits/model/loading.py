@@ -112,7 +112,9 @@ def _adapter_base(name: str) -> str | None:
     if not config:
         return None
     if not find_spec("peft"):
-        raise CircuitsError(f"{name} is an adapter, which needs peft: pip install 'safety-circuits[adapters]'.")
+        raise CircuitsError(
+            f"{name} is an adapter, which needs peft: pip install '.[adapters]' in a clone of circuits."
+        )
     if not _holds(name, "adapter_model.safetensors"):
         raise CircuitsError(f"{name} has no adapter_model.safetensors. Pickled weights are not read.")
     return json.loads(Path(config).read_text(encoding="utf-8"))["base_model_name_or_path"]

@@ -24,7 +24,6 @@ from circuits.model.judge import verdict
 from circuits.model.meter import RefusalMeter
 from circuits.model.runner import Reduce, Runner
 from circuits.model.sources import PerToken, token_sources
-from circuits.model.sweeps import read_edited
 
 REPLY_TOKENS = 64  # refusals often follow a polite opening
 
@@ -126,7 +125,7 @@ class Model:
     ) -> dict[str, np.ndarray]:
         """`read` under each edit, as [prompt, edit, layer, ...]. Each prompt is prefilled once."""
         encoded = self.encode(prompts)
-        return read_edited(self.runner, encoded, Conditions(self.anatomy, edits, len(encoded)), reduce, layers)
+        return self.runner.read(encoded, reduce, layers, Conditions(self.anatomy, edits, len(encoded)))
 
     @torch.no_grad()
     def edited_log_probs(

@@ -51,6 +51,15 @@ class PrefixTree:
             paths[index], previous = path, ids
         return cls(np.array(tokens, dtype=np.int64), np.array(depth, dtype=np.int64), subtree_end[: len(tokens)], paths)
 
+    @classmethod
+    def with_copies(cls, prompts: Sequence[Sequence[int]], copies: int) -> Self:
+        """Each prompt `copies` times in a row, the copies sharing all but their last token."""
+        repeated = [ids for ids in prompts for _ in range(copies)]
+        # Stand-ins for the last token keep the leaves apart while the tree is built.
+        tree = cls.build([[*ids[:-1], -1 - leaf] for leaf, ids in enumerate(repeated)])
+        tree.tokens[[path[-1] for path in tree.paths]] = [ids[-1] for ids in repeated]
+        return tree
+
     def chunks(self, width: int) -> Iterator[Chunk]:
         """Equal chunks of at most `width` nodes."""
         last_nodes = np.array([path[-1] for path in self.paths])

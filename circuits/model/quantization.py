@@ -17,7 +17,7 @@ def settings(quantize: str, dtype: str, keep_layers: Iterable[int] = ()) -> dict
     if quantize not in FORMATS:
         raise CircuitsError(f"Unknown quantization {quantize!r}. Use {' or '.join(FORMATS)}.")
     if not find_spec("bitsandbytes"):
-        raise CircuitsError("Quantizing needs bitsandbytes: pip install 'safety-circuits[quantize]'.")
+        raise CircuitsError("Quantizing needs bitsandbytes: pip install '.[quantize]' in a clone of circuits.")
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
     # The list serves both formats, takes full paths, and replaces a default that holds lm_head.
     kept = [f"model.layers.{layer}" for layer in sorted(keep_layers)]

@@ -2,7 +2,7 @@
 
 `read` packs prompts into a prefix tree (see packing.py), stops at the last layer needed and reduces inside the hooks.
 `rows` prefills each prompt once in the same way, then hands out batches that stand just before the last token. An
-edit there leaves earlier keys and values alone, so one prefill serves any number of conditions, and decoding follows.
+edit there leaves earlier keys and values alone, so one prefill serves any number of conditions.
 Memory is bounded by `width` and `cache_bytes`, whatever the number of prompts.
 """
 
@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from circuits.errors import CircuitsError
 from circuits.model.anatomy import Anatomy, Block, Hooks
-from circuits.model.caches import PathCache, RowCache
+from circuits.model.caches import Cache, PathCache, RowCache
+from circuits.model.edits import Conditions, running
 from circuits.model.packing import Chunk, PrefixTree
 from circuits.model.quantization import mixes_rows
 
@@ -44,23 +45,32 @@ class Runner:
         self.max_rows = 1 if self.alone else 256
 
     @torch.no_grad()
-    def read(self, prompts: Ids, reduce: Reduce, layers: Sequence[int]) -> dict[str, np.ndarray]:
-        """What `reduce` returns for each block in `layers` (ascending), each as [prompt, layer, ...]."""
+    def read(
+        self, prompts: Ids, reduce: Reduce, layers: Sequence[int], conditions: Conditions | None = None
+    ) -> dict[str, np.ndarray]:
+        """What `reduce` returns for each block in `layers` (ascending), as [prompt, layer, ...].
+
+        With `conditions` it is [prompt, condition, layer, ...], and each costs one more leaf of the tree: one token.
+        """
+        shape = (len(prompts), len(conditions)) if conditions else (len(prompts),)
+        tree = PrefixTree.with_copies(prompts, len(conditions)) if conditions else PrefixTree.build(prompts)
         found: dict[str, np.ndarray] = {}
         slot = {layer: index for index, layer in enumerate(layers)}
 
-        def store(chunk: Chunk, block: Block) -> None:
+        def store(rows: tuple[np.ndarray, ...], block: Block) -> None:
             for name, tensor in reduce(block).items():
                 array = tensor.cpu().numpy()
                 if name not in found:
-                    found[name] = np.zeros((len(prompts), len(layers), *array.shape[1:]), array.dtype)
-                found[name][chunk.prompts, slot[block.layer]] = array
+                    found[name] = np.zeros((*shape, len(layers), *array.shape[1:]), array.dtype)
+                np.moveaxis(found[name], len(shape), 0)[slot[block.layer]][rows] = array
 
         def hooks(chunk: Chunk) -> Hooks:
-            watched = layers if len(chunk.prompts) else []
-            return self.anatomy.watching(watched, lambda nodes: nodes[0, chunk.ends], partial(store, chunk))
+            if len(chunk.prompts):
+                rows = np.unravel_index(chunk.prompts, shape)
+                yield from conditions.hooks(rows[0], rows[1], (0, chunk.ends)) if conditions else ()
+                yield from self.anatomy.watching(layers, lambda nodes: nodes[0, chunk.ends], partial(store, rows))
 
-        self.run_packed(PrefixTree.build(prompts), hooks, depth=layers[-1] + 1)
+        self.run_packed(tree, hooks, depth=layers[-1] + 1)
         return found
 
     @torch.no_grad()
@@ -77,14 +87,14 @@ class Runner:
                 )
                 bar.update(len(chunk.tokens))
 
-    def rows(self, prompts: Ids, *, conditions: int = 1, room: int = 1, depth: int | None = None) -> Iterator["Rows"]:
-        """Batches that cover every (prompt, condition) once, with `room` for that many steps."""
+    def rows(self, prompts: Ids, *, conditions: int = 1, depth: int | None = None) -> Iterator["Rows"]:
+        """Batches that cover every (prompt, condition) once."""
         depth = depth or self.anatomy.n_layers
         token_bytes = 2 * depth * self.anatomy.n_kv_heads * self.anatomy.d_head * self.dtype.itemsize
         pending = sorted(range(len(prompts)), key=lambda index: (len(prompts[index]), prompts[index]))
         while pending:
             # Longest first, so that a batch's first prompt sets its padded length.
-            fits = max(1, min(self.max_rows, self.cache_bytes // (token_bytes * (len(prompts[pending[-1]]) + room))))
+            fits = max(1, min(self.max_rows, self.cache_bytes // (token_bytes * len(prompts[pending[-1]]))))
             size = -(-len(pending) // -(-len(pending) // fits))
             group, pending = np.array(pending[-size:]), pending[:-size]
             tree, cache = PrefixTree.build([prompts[index][:-1] for index in group]), PathCache(keep_all=True)
@@ -95,7 +105,7 @@ class Runner:
                 lengths = np.array([len(tree.paths[index]) for index in member])
                 paths = np.stack([np.pad(tree.paths[i], (lengths.max() - len(tree.paths[i]), 0)) for i in member])
                 last = np.array([prompts[index][-1] for index in group[member]])
-                rows = Rows(self, RowCache(nodes, paths, room), group[member], condition, last, lengths)
+                rows = Rows(self, RowCache(nodes, paths), group[member], condition, last, lengths + 1)
                 yield rows
                 rows.cache.layers.clear()  # the caller's loop variable would keep it beside the next one
             del nodes
@@ -105,7 +115,7 @@ class Runner:
         tokens: Int[np.ndarray, "row node"],
         positions: Int[np.ndarray, "row node"],
         distance: Int[np.ndarray, "row node key"],
-        cache: PathCache | RowCache | None,
+        cache: Cache | None,
         hooks: Hooks,
         depth: int,
     ) -> Float[Tensor, "row node d_model"]:
@@ -127,7 +137,7 @@ class Runner:
         own += [(layer, "scores", partial(narrow, w)) for layer, w in self.anatomy.windows.items() if w <= farthest]
         if self.anatomy.bridge.original_model.training:
             raise CircuitsError("The model is in training mode, where dropout is on. Call model.bridge.eval().")
-        with self.anatomy.hooked([*own, *hooks]):
+        with self.anatomy.hooked([*own, *hooks]), running():
             resid = self.anatomy.bridge(
                 as_tensor(tokens),
                 attention_mask=mask,
@@ -144,28 +154,19 @@ class Runner:
         return resid
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rows:
-    """Sequences that advance together, one token a step. The first step runs each prompt's last token."""
+    """Prompts whose last token is still to be run."""
 
     runner: Runner
     cache: RowCache
     prompt: Int[np.ndarray, " row"]
     condition: Int[np.ndarray, " row"]
-    tokens: Int[np.ndarray, " row"]  # what the next step runs
-    positions: Int[np.ndarray, " row"]
+    tokens: Int[np.ndarray, " row"]
+    lengths: Int[np.ndarray, " row"]
 
     def step(self, hooks: Hooks = ()) -> Float[Tensor, "row d_model"]:
-        back = self.cache.length - np.arange(self.cache.capacity)
-        distance = np.where(back <= self.positions[:, None], back, -1)
-        resid = self.runner.forward(
-            self.tokens[:, None], self.positions[:, None], distance[:, None], self.cache, hooks, len(self.cache.layers)
-        )
-        self.cache.length += 1
-        self.positions = self.positions + 1
-        return resid[:, 0]
-
-    def keep(self, rows: Bool[np.ndarray, " row"]) -> None:
-        order = self.cache.keep(rows)
-        self.prompt, self.condition = self.prompt[order], self.condition[order]
-        self.tokens, self.positions = self.tokens[order], self.positions[order]
+        back, positions = np.arange(self.cache.length)[::-1], self.lengths[:, None] - 1
+        distance = np.where(back <= positions, back, -1)[:, None]
+        depth = len(self.cache.layers)
+        return self.runner.forward(self.tokens[:, None], positions, distance, self.cache, hooks, depth)[:, 0]

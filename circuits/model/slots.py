@@ -27,16 +27,16 @@ class Slots:
 
     def admit(self, rows: Rows, row: int, reply: int, token: int) -> None:
         """Take over one of `rows`, which has just produced `token`."""
-        slot, length = self.used, rows.positions[row]
+        slot, length = self.used, rows.lengths[row]
         for ours, theirs in zip(self.layers, rows.cache.layers, strict=True):
-            ours[:, slot, :, :length] = theirs[:, row, :, rows.cache.length - length : rows.cache.length]
+            ours[:, slot, :, :length] = theirs[:, row, :, -length:]
         self.reply[slot], self.tokens[slot], self.positions[slot] = reply, token, length
         self.used += 1
 
     def step(self) -> Float[Tensor, "slot d_model"]:
         tokens, positions = self.tokens[: self.used, None], self.positions[: self.used, None]
         distance = positions[..., None] - np.arange(self.capacity)
-        resid = self.runner.forward(tokens, positions, distance, self, (), len(self.layers))  # type: ignore[arg-type]
+        resid = self.runner.forward(tokens, positions, distance, self, (), len(self.layers))
         self.positions += 1
         return resid[:, 0]
 

@@ -35,5 +35,5 @@ def token_sources(
         attention = torch.stack([patterns[layer][:, :, 0].float().cpu() for layer in layers], dim=1).numpy()
         attention /= attention.sum(axis=-1, keepdims=True)  # 16-bit weights do not quite add up to one
         projections = torch.stack(projected, dim=1).numpy()
-        for row, (prompt, length) in enumerate(zip(rows.prompt.tolist(), rows.positions, strict=True)):
+        for row, (prompt, length) in enumerate(zip(rows.prompt.tolist(), rows.lengths, strict=True)):
             yield prompt, attention[row, ..., -length:], projections[row, ..., -length:]
