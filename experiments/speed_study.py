@@ -58,6 +58,8 @@ def scores(model: cx.Model, study: cx.Study, texts: list[str]) -> None:
             for linear in layers:
                 linear(linear.weight.new_ones(size, linear.in_features))
 
+    if len(ids) == 1:  # or whichever ran first would pay for setting up the kernels
+        cx.score_heads(model, study.trace, texts), cached(ids), products()
     job = f"Head scores, {len(ids)} prompts, {sum(map(len, ids))} tokens"
     ours, result = timed(lambda: cx.score_heads(model, study.trace, texts))
     theirs, outputs = timed(lambda: cached(ids))
