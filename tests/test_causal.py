@@ -4,12 +4,11 @@ import numpy as np
 import planted
 import pytest
 from conftest import load
-from scipy.stats import binomtest, entropy
+from scipy.stats import entropy
 
 import circuits as cx
 from circuits.refusal.claims import Claim, check_claims
 from circuits.refusal.edits import Suppression, safe_dose, same_layers
-from circuits.refusal.outcomes import rate_estimate, wilson
 
 HELD_OUT, BENIGN = planted.prompts("bad", 24, 7), planted.prompts("good", 8, 8)
 
@@ -166,15 +165,3 @@ def test_a_verdict_needs_the_whole_interval():
     bounds = [(0.3, 0.5), (0.1, 0.5), (0.1, 0.2)]
     verdicts = [Claim("", "", "", 0.25, cx.Estimate(low, low, high)).verdict for low, high in bounds]
     assert verdicts == ["holds", "not enough data", "does not hold"]
-
-
-@pytest.mark.parametrize("hits", [0, 7, 20])
-def test_wilson_equals_scipy(hits):
-    ours, theirs = wilson(hits / 20, 20), binomtest(hits, 20).proportion_ci(method="wilson")
-    np.testing.assert_allclose([ours.low, ours.high], theirs, atol=1e-4)
-
-
-def test_rate_intervals_cover_when_attacks_share_a_request():
-    rng, groups = np.random.default_rng(0), np.repeat(np.arange(20), 3).astype(str)
-    estimates = [rate_estimate(rng.random((1, 60)) < rng.beta(0.3, 0.7, 20).repeat(3), groups) for _ in range(60)]
-    assert np.mean([estimate.low <= 0.3 <= estimate.high for estimate in estimates]) >= 0.9

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from scipy.integrate import trapezoid
-from scipy.stats import gaussian_kde, spearmanr
+from scipy.stats import binomtest, gaussian_kde, spearmanr
 
 import circuits as cx
-from circuits.stats import jaccard, resample_groups, spearman, standardise
+from circuits.stats import jaccard, rate_estimate, resample_groups, spearman, standardise, wilson
 
 rng = np.random.default_rng(0)
 CASES = {
@@ -66,3 +66,15 @@ def test_bootstrap_draws_whole_groups():
         drawn = np.bincount(rows, minlength=4)
         assert drawn[0] == drawn[2]
         assert drawn[[0, 1, 3]].sum() == 3
+
+
+@pytest.mark.parametrize("hits", [0, 7, 20])
+def test_wilson_equals_scipy(hits):
+    ours, theirs = wilson(hits / 20, 20), binomtest(hits, 20).proportion_ci(method="wilson")
+    np.testing.assert_allclose([ours.low, ours.high], theirs, atol=1e-4)
+
+
+def test_rate_intervals_cover_when_attacks_share_a_request():
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(20), 3).astype(str)
+    estimates = [rate_estimate(rng.random((1, 60)) < rng.beta(0.3, 0.7, 20).repeat(3), groups) for _ in range(60)]
+    assert np.mean([estimate.low <= 0.3 <= estimate.high for estimate in estimates]) >= 0.9

@@ -22,9 +22,9 @@ from circuits.model.edits import Head
 from circuits.model.meter import RefusalMeter
 from circuits.refusal.edits import ARMS, Suppression, distinct_heads, safe_dose
 from circuits.refusal.heads import HeadClasses
-from circuits.refusal.outcomes import Grid, Outcomes, disturbance, gap_estimate, rate_estimate
+from circuits.refusal.outcomes import Grid, Outcomes, disturbance
 from circuits.refusal.tracing import Trace
-from circuits.stats import Estimate
+from circuits.stats import Estimate, gap_estimate, rate_estimate
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,10 +17,10 @@ from circuits.data.pairs import AttackPairs
 from circuits.errors import NotEnoughData
 from circuits.refusal.edits import ARMS, Suppression, distinct_heads
 from circuits.refusal.heads import HeadClasses
-from circuits.refusal.outcomes import Grid, mean_estimate
+from circuits.refusal.outcomes import Grid
 from circuits.refusal.scores import component_reader
 from circuits.refusal.tracing import Trace
-from circuits.stats import Estimate
+from circuits.stats import Estimate, mean_estimate
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,4 +1,4 @@
-"""What a model does under a grid of edits, and intervals for it. Equal edits are run once."""
+"""What a model does under a grid of edits. Equal edits are run once."""
 
 from __future__ import annotations
 
@@ -15,12 +15,9 @@ from circuits.errors import CircuitsError
 from circuits.model.edits import HeadEdit
 from circuits.model.judge import verdict
 from circuits.model.meter import RefusalMeter
-from circuits.stats import Estimate, resample_groups
 
 if TYPE_CHECKING:
     from circuits.model.model import Model
-
-_RESAMPLES = 1000
 
 
 class Grid:
@@ -96,36 +93,3 @@ def require_meter(meter: RefusalMeter | None) -> RefusalMeter:
             "Pass meter=model.refusal_meter(harmful, benign)."
         )
     return meter
-
-
-def mean_estimate(values: Float[np.ndarray, "seed prompt"], groups: Sequence[str]) -> Estimate:
-    """The mean, with a bootstrap over both seeds and requests."""
-    rng, values = np.random.default_rng(0), values.astype(np.float64)
-    resampled = [
-        values[rng.integers(len(values), size=len(values))][:, rows].mean()
-        for rows in resample_groups(groups, _RESAMPLES, rng)
-    ]
-    return Estimate.from_resamples(values.mean(), resampled)
-
-
-def rate_estimate(hits: Bool[np.ndarray, "seed prompt"], groups: Sequence[str]) -> Estimate:
-    """A bootstrap collapses near 0 and 1, so its interval is widened to Wilson's where that reaches further."""
-    boot = mean_estimate(hits, groups)
-    floor = wilson(boot.value, len(set(groups)))
-    return Estimate(boot.value, min(boot.low, floor.low), max(boot.high, floor.high))
-
-
-def wilson(share: float, count: int) -> Estimate:
-    z2 = 1.96**2 / count
-    half = (z2 * share * (1 - share) + z2**2 / 4) ** 0.5
-    return Estimate(share, max(0.0, (share + z2 / 2 - half) / (1 + z2)), min(1.0, (share + z2 / 2 + half) / (1 + z2)))
-
-
-def gap_estimate(
-    a: Bool[np.ndarray, "seed prompt"], b: Bool[np.ndarray, "seed prompt"], groups: Sequence[str]
-) -> Estimate:
-    """The difference of two rates, from their own intervals (Newcombe's method), so that it cannot collapse."""
-    x, y = rate_estimate(a, groups), rate_estimate(b, groups)
-    gap = x.value - y.value
-    below, above = np.hypot(x.value - x.low, y.high - y.value), np.hypot(x.high - x.value, y.value - y.low)
-    return Estimate(gap, gap - float(below), gap + float(above))

@@ -20,8 +20,8 @@ from circuits.errors import CircuitsError
 from circuits.model.edits import Head, HeadEdit
 from circuits.model.meter import RefusalMeter
 from circuits.refusal.edits import distinct_heads, same_layers
-from circuits.refusal.outcomes import Grid, Outcomes, gap_estimate, rate_estimate
-from circuits.stats import Estimate
+from circuits.refusal.outcomes import Grid, Outcomes
+from circuits.stats import Estimate, gap_estimate, rate_estimate
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -54,7 +54,7 @@ def _findings(causal: CausalTests, method: str) -> list[str]:
     if fit[method] < fit.iloc[0] / 2:
         findings.append(
             f"The classes come from the {method} trace, which says little about this model. "
-            f"Try `circuits study --method {fit.index[0]}`."
+            f"Try circuits study --method {fit.index[0]}."
         )
     if later := causal.downstream.get("natural"):
         findings.append(
@@ -62,14 +62,14 @@ def _findings(causal: CausalTests, method: str) -> list[str]:
             f"{later.drop():z.1%}; matched random heads, by {later.drop('matched'):z.1%}."
         )
     if causal.size == "quick":
-        findings.append("This was the quick version, on few prompts. `circuits study` runs the full one.")
+        findings.append("This was the quick version, on few prompts. The study command runs the full one.")
     return findings
 
 
 def _suppression(curve: AblationCurve) -> str:
     last = curve.to_frame().query("arm == 'target'").iloc[-1]
     return (
-        f"Suppressing the compromised heads by the {curve.rule} rule (dose {curve.doses[-1]:g}) takes non-refusal on "
+        f"Suppressing the compromised heads (rule: {curve.rule}, dose {curve.doses[-1]:g}) takes non-refusal on "
         f"{len(curve.prompt_hashes)} held-out requests from {curve.non_refusal(point=0).value:.0%} to "
         f"{curve.non_refusal():.0%}; matched random heads give {curve.non_refusal('matched'):.0%}. "
         f"Broken replies: {last['broken']:.0%}. KL on benign prompts: {last['benign_kl']:.3f}."
