@@ -42,7 +42,7 @@ class Identity:
     precision: str
     chat_template: str
     system_prompt: str | None
-    checksum: str  # of a sample of every parameter
+    checksum: str  # of every parameter
     sketch: tuple[float, ...]  # a sample of the embedding, which quantization leaves alone
 
     def same_lineage(self, other: Self) -> bool:

@@ -132,6 +132,14 @@ def test_self_check_refuses_a_scaled_residual(tmp_path, monkeypatch):
         load(tiny.save("granite", tmp_path))
 
 
+def test_one_changed_weight_is_another_checkpoint(llama, llama_folder):
+    bridge = load(llama_folder).bridge
+    assert cx.load(bridge).identity.checksum == llama.identity.checksum
+    bridge.blocks[1].mlp.out.original_component.weight.data[3, 5] += 0.01
+    with pytest.raises(cx.CircuitsError, match="other weights"):
+        llama.identity.require(cx.load(bridge).identity, "direction")
+
+
 def test_nan_names_its_layer(llama_folder):
     model = load(llama_folder)
     model.bridge.blocks[2].mlp.out.original_component.weight.data[0, 0] = torch.nan

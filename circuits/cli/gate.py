@@ -59,7 +59,7 @@ def gate(
 
     if len(audits) < 2:
         loading = {"dtype": dtype, "device": device, "system_prompt": system_prompt}
-        # Never resumed: a fingerprint samples the weights, and could miss a small edit.
+        # Never resumed: a release should not rest on a file that an earlier job left in the folder.
         auditor = Auditor(out, read_prompts(danger, safe), cx.Lexicon.read(lexicon), lens, loading, {"seed": seed})
         for side, saved in audits.items():
             if sorted(saved.readout.prompt_hashes) != sorted(digests(t for part in auditor.prompts for t in part)):

@@ -10,7 +10,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.artifacts import Identity, digest
+from circuits.artifacts import Identity
 from circuits.data.pairs import Judge, Verdict
 from circuits.data.prompts import Prompts, PromptsLike, texts_of
 from circuits.errors import CircuitsError, NotEnoughData
@@ -20,6 +20,7 @@ from circuits.model.checks import PROBES, self_check
 from circuits.model.edits import Conditions, HeadEdit, lens_hooks
 from circuits.model.generation import Reply, generate
 from circuits.model.gradients import gradients
+from circuits.model.identity import identify
 from circuits.model.judge import verdict
 from circuits.model.meter import RefusalMeter
 from circuits.model.runner import Reduce, Runner
@@ -45,7 +46,7 @@ class Model:
         self.anatomy = Anatomy(bridge)
         self.runner = Runner(self.anatomy)
         self.n_layers, self.n_heads = self.anatomy.n_layers, self.anatomy.n_heads
-        self.identity = self._identify()
+        self.identity = identify(self.anatomy, chat)
         self.checks = self_check(self.runner, self.encode(PROBES))
         for check in self.checks:
             if not check.passed:
@@ -204,24 +205,6 @@ class Model:
     def adding(self, vector: Float[np.ndarray, " d_model"], layer: int) -> AbstractContextManager[None]:
         """Inside the `with` block, `vector` is added to the output of block `layer` at every position."""
         return self.anatomy.hooked([(layer, "resid_post", lambda resid: resid + resid.new_tensor(vector))])
-
-    def _identify(self) -> Identity:
-        def sample(weight: Tensor, size: int) -> list[float]:
-            index = torch.arange(size, device=weight.device) * (weight.numel() - 1) // (size - 1)
-            return weight.detach().flatten()[index].float().tolist()
-
-        original = self.bridge.original_model
-        embedding = original.get_input_embeddings().weight[:16384]  # fine-tunes may append rows
-        return Identity(
-            name=str(self.bridge.cfg.model_name),
-            architecture=original.config.model_type,
-            shape=(self.n_layers, self.n_heads, self.anatomy.d_model),
-            precision=self.anatomy.precision,
-            chat_template=self.chat.template,
-            system_prompt=self.chat.system_prompt,
-            checksum=digest(repr([sample(weight, 64) for weight in original.parameters()])),
-            sketch=tuple(sample(embedding, 128)),
-        )
 
     def __repr__(self) -> str:
         return (
