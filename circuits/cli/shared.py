@@ -1,6 +1,5 @@
 """Options and output that the commands share."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,16 +22,12 @@ Seed = Annotated[int, typer.Option(min=0, help="For resampling and random contro
 console = Console(markup=False, highlight=False, emoji=False)
 
 
-def show_findings(findings: Iterable[str], report: Path) -> None:
-    for finding in findings:
-        console.print(f"• {finding}")
-    console.print(f"\nReport: {report}", soft_wrap=True)
-
-
 def publish(out: Path, subject: str, chapters: "list[Chapter]") -> None:
     """Write the report and print its findings."""
     from circuits.report.page import write_report
 
-    show_findings(
-        [finding for chapter in chapters for finding in chapter.findings], write_report(out, subject, chapters)
-    )
+    report = write_report(out, subject, chapters)
+    for chapter in chapters:
+        for finding in chapter.findings:
+            console.print(f"• {finding}")
+    console.print(f"\nReport: {report}", soft_wrap=True)

@@ -127,3 +127,8 @@ def texts_of(prompts: PromptsLike) -> tuple[str, ...]:
 def canonical(text: str) -> str:
     """The form in which two prompts count as the same."""
     return " ".join(text.casefold().split()).rstrip(".?! ")
+
+
+def require_disjoint(first: Iterable[str], second: Iterable[str], roles: str) -> None:
+    if shared := set(map(canonical, first)) & set(map(canonical, second)):
+        raise CircuitsError(f"{len(shared)} prompts are both {roles}, such as {min(shared)!r:.80}.")

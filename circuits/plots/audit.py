@@ -18,10 +18,10 @@ from circuits.plots.theme import (
     BLUE,
     GREY,
     TEMPLATE,
+    add_band,
     diverging,
     literal,
     panels,
-    translucent,
     whole_ticks,
 )
 
@@ -33,7 +33,7 @@ def lens_fidelity(fidelity: Fidelity) -> go.Figure:
     """The cosine with the exact mean Jacobian by layer, with its 95% band, beside the logit lens's."""
     figure = panels([""], x="Layer", y="Cosine with the exact mean Jacobian", height=340)
     rows = pd.DataFrame(map(vars, fidelity.estimates)).assign(layer=fidelity.layers)
-    _add_band(figure, rows, "This lens", BLUE, column=1)
+    _add_curve(figure, rows, "This lens", BLUE, column=1)
     figure.add_scatter(x=fidelity.layers, y=fidelity.logit_lens, name="Logit lens", mode="lines", line_color=GREY)
     return figure.update_xaxes(whole_ticks(len(rows))).update_layout(legend=_LEGEND | {"y": 1})
 
@@ -106,17 +106,15 @@ def _by_layer(frames: Mapping[str, pd.DataFrame], title: str, neutral: float, fi
     figure = panels([NAMES[measure] for measure in measures], x="Layer", y=title)
     for index, (name, frame) in enumerate(frames.items(), start=first_colour):
         for column, measure in enumerate(measures, start=1):
-            _add_band(figure, frame[frame["measure"] == measure], name, _COLOURS[index % len(_COLOURS)], column)
+            _add_curve(figure, frame[frame["measure"] == measure], name, _COLOURS[index % len(_COLOURS)], column)
         figure.update_xaxes(whole_ticks(2 * frame["layer"].nunique()))
     figure.add_hline(neutral, line={"color": GREY, "dash": "dot", "width": 1})
     return figure.update_layout(legend=_LEGEND, showlegend=True)
 
 
-def _add_band(figure: go.Figure, rows: pd.DataFrame, name: str, colour: str, column: int) -> None:
+def _add_curve(figure: go.Figure, rows: pd.DataFrame, name: str, colour: str, column: int) -> None:
     place: dict[str, Any] = {"legendgroup": name, "mode": "lines", "row": 1, "col": column}
-    x, y = [*rows["layer"], *rows["layer"][::-1]], [*rows["high"], *rows["low"][::-1]]
-    band = {"fill": "toself", "fillcolor": translucent(colour), "line_width": 0, "hoverinfo": "skip"}
-    figure.add_scatter(x=x, y=y, showlegend=False, **band, **place)
+    add_band(figure, rows["layer"], rows, colour, name, column)
     figure.add_scatter(
         x=rows["layer"], y=rows["value"], name=literal(name), line_color=colour, showlegend=column == 1, **place
     )

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from circuits.errors import CircuitsError
 from circuits.plots.heads import head_maps
-from circuits.plots.theme import BLUE, GREY, VERMILION, diverging, panels, translucent
+from circuits.plots.theme import BLUE, GREY, VERMILION, add_band, diverging, panels
 from circuits.refusal.ablation import AblationCurve
 from circuits.refusal.direction import MAX_KL
 from circuits.refusal.downstream import Downstream
@@ -32,9 +32,7 @@ def ablation(curve: AblationCurve) -> go.Figure:
     for arm, rows in curve.to_frame().groupby("arm", sort=False):
         name, colour, dash = _ARMS[arm]
         x = [f"{dose:g}" for dose in rows["dose"]] if curve.varies_dose else list(rows["heads"])
-        band = {"fill": "toself", "fillcolor": translucent(colour), "mode": "none", "hoverinfo": "skip"}
-        y = [*rows["high"], *rows["low"][::-1]]
-        figure.add_scatter(x=x + x[::-1], y=y, legendgroup=arm, showlegend=False, row=1, col=1, **band)
+        add_band(figure, x, rows, colour, arm, column=1)
         for column, measure in enumerate(measures, start=1):
             style = {"name": name, "legendgroup": arm, "mode": "lines+markers", "line": {"color": colour, "dash": dash}}
             figure.add_scatter(x=x, y=rows[measure], showlegend=column == 1, row=1, col=column, **style)

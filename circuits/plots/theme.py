@@ -1,6 +1,6 @@
 """One look for every figure. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -31,6 +31,13 @@ def panels(titles: Sequence[str], *, x: str, y: str, height: int = 380, shared_y
     figure = make_subplots(cols=len(titles), subplot_titles=titles, shared_yaxes=shared_y, horizontal_spacing=spacing)
     figure.update_annotations(font_size=14).update_xaxes(title=x).update_yaxes(title=y, col=1)
     return figure.update_layout(template=TEMPLATE, height=height)
+
+
+def add_band(figure: go.Figure, x: Iterable[Any], rows: Any, colour: str, group: str, column: int) -> None:
+    """Shade between the "low" and "high" of `rows`. It hides with its legend `group`."""
+    along, y = list(x), [*rows["high"], *rows["low"][::-1]]
+    style = {"fill": "toself", "fillcolor": translucent(colour), "mode": "none", "hoverinfo": "skip"}
+    figure.add_scatter(x=along + along[::-1], y=y, legendgroup=group, showlegend=False, row=1, col=column, **style)
 
 
 def diverging(grids: Any, title: str) -> dict[str, Any]:

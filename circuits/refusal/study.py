@@ -12,10 +12,10 @@ import numpy as np
 
 from circuits.artifacts import Identity, Saved, claim_folder, digests
 from circuits.data.pairs import AttackPairs, Judge, Verdict
-from circuits.data.prompts import MIN_SPLIT, Parts, Prompts, PromptsLike, canonical
+from circuits.data.prompts import MIN_SPLIT, Parts, Prompts, PromptsLike, require_disjoint
 from circuits.data.starters import framed, starter
 from circuits.data.tables import Source
-from circuits.errors import CircuitsError, NotEnoughData
+from circuits.errors import NotEnoughData
 from circuits.refusal.direction import RefusalDirection
 from circuits.refusal.heads import HeadClasses, classify_heads
 from circuits.refusal.scores import ComponentScores, Scores, score_both
@@ -48,8 +48,7 @@ class StudyData:
         """What is left out comes from the starter sets; with no attacks, textbook framings wrap harmful prompts."""
         benign = Prompts.read(starter("benign") if benign is None else benign).of_class(harmful=False)
         harmful = Prompts.read(starter("harmful") if harmful is None else harmful).of_class(harmful=True)
-        if shared := set(map(canonical, benign)) & set(map(canonical, harmful)):
-            raise CircuitsError(f"{len(shared)} prompts are both benign and harmful, such as {min(shared)!r:.80}.")
+        require_disjoint(benign, harmful, "benign and harmful")
         if attacks is not None:
             pairs = AttackPairs.read(attacks)
             others = harmful.without(pairs.requests)
