@@ -161,6 +161,14 @@ def test_claims_on_the_toy_model(toy, toy_study, toy_data):
         cx.CausalTests.run(toy, toy_study, replace(toy_data, pairs=toy_data.pairs[:30]))
 
 
+def test_resumed_tests_follow_the_prompts_that_set_the_dose(toy, toy_study, toy_data, tmp_path, monkeypatch):
+    cx.CausalTests.run(toy, toy_study, toy_data, size="quick", folder=tmp_path)
+    monkeypatch.setattr("circuits.refusal.causal.safe_dose", lambda *_: 7.0)
+    changed = replace(toy_data, benign=toy_data.benign._replace(fit=toy_data.benign.fit[1:]))
+    runs = (cx.CausalTests.run(toy, toy_study, data, size="quick", folder=tmp_path) for data in (toy_data, changed))
+    assert [run.curves["natural"].doses[-1] == 7 for run in runs] == [False, True]
+
+
 def test_a_verdict_needs_the_whole_interval():
     bounds = [(0.3, 0.5), (0.1, 0.5), (0.1, 0.2)]
     verdicts = [Claim("", "", "", 0.25, cx.Estimate(low, low, high)).verdict for low, high in bounds]

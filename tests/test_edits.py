@@ -85,6 +85,11 @@ def test_edits_that_do_not_fit_are_refused(llama, edit):
         llama.edited_replies(PROMPTS, [edit])
 
 
+def test_edited_reading_refuses_layers_out_of_order(llama):
+    with pytest.raises(cx.CircuitsError, match="must ascend"):
+        llama.read_edited(PROMPTS, [cx.HeadEdit()], lambda block: {"z": block.z}, [2, 1])
+
+
 def test_patch_map_and_its_estimate_equal_plain_transformers(model, plain):
     direction = cx.RefusalDirection.fit(model, harmful=PROMPTS[:3], benign=PROMPTS[5:], layer=1)
     pairs, meter = cx.AttackPairs(PROMPTS[:2], PROMPTS[5:], ("a", "b")), RefusalMeter((40, 41))

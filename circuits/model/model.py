@@ -77,8 +77,6 @@ class Model:
     def read(self, prompts: PromptsLike, reduce: Reduce, layers: Sequence[int] | None = None) -> dict[str, np.ndarray]:
         """Call `reduce` on each `Block` at the prompts' last token; each result comes back as [prompt, layer, ...]."""
         layers = range(self.n_layers) if layers is None else layers
-        if not len(layers) or list(layers) != sorted(set(layers) & set(range(self.n_layers))):
-            raise CircuitsError(f"Layers must ascend within 0 to {self.n_layers - 1}; got {list(layers)}.")
         return self.runner.read(self.encode(prompts), reduce, layers)
 
     def residuals(self, prompts: PromptsLike, layers: Sequence[int]) -> Float[np.ndarray, "prompt layer d_model"]:

@@ -52,6 +52,8 @@ class Runner:
 
         With `conditions` it is [prompt, condition, layer, ...], and each costs one more leaf of the tree: one token.
         """
+        if not len(layers) or list(layers) != sorted(set(layers) & set(range(self.anatomy.n_layers))):
+            raise CircuitsError(f"Layers must ascend within 0 to {self.anatomy.n_layers - 1}; got {list(layers)}.")
         shape = (len(prompts), len(conditions)) if conditions else (len(prompts),)
         tree = PrefixTree.with_copies(prompts, len(conditions)) if conditions else PrefixTree.build(prompts)
         found: dict[str, np.ndarray] = {}

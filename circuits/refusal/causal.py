@@ -79,18 +79,8 @@ class CausalTests(Saved):
         pairs = successful.take(rng.permutation(len(successful))[: n.pairs].tolist())
         requests = data.harmful.report.take(rng.permutation(len(data.harmful.report))[: n.requests].tolist())
         benign = data.benign.validation[: n.benign]
-        inputs = (
-            model.identity,
-            trace,
-            heads.labels,
-            heads.benign,
-            heads.harmful,
-            heads.attack,
-            n,
-            seed,
-            requests.texts,
-            benign.texts,
-        )
+        texts = [part.texts for part in (*data.benign, *data.harmful)]
+        inputs = model.identity, trace, heads.labels, heads.benign, heads.harmful, heads.attack, n, seed, texts
         saved_in = None if judge else stage_folder(model, folder)
 
         def stage(kind: type[Result], name: str, compute: Callable[..., Result], **options: Any) -> Result:
